@@ -1,0 +1,190 @@
+//! Copies to and from memory that another process or a device may be changing.
+//!
+//! A copy means what relaxed atomic loads and stores of each byte would: a race gives mixed bytes, never undefined
+//! behaviour. That holds because every byte moves inside assembly, or inside a routine that the compiler cannot
+//! identify, so it may assume nothing about how.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::{ffi::c_void, sync::LazyLock};
+
+const LINE: usize = 64;
+/// How far ahead of the copy the source is fetched, across blocks.
+const AHEAD: usize = 4096;
+/// Shorter blocks have too few whole lines to stream.
+const MIN_STREAMED: usize = 4 * LINE;
+
+/// One contiguous copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// The source.
+    pub from: *const u8,
+    /// The destination.
+    pub to: *mut u8,
+    /// The length in bytes.
+    pub len: usize,
+}
+
+/// What the destination of a copy is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// It will be read soon, so it should stay in cache.
+    Cached,
+    /// It is part of more than the cache holds, so stores should go around the cache.
+    Streamed,
+}
+
+impl Destination {
+    /// The right choice for work with that [`bulk`](crate::Work::bulk) flag.
+    pub fn of(bulk: bool) -> Self {
+        if bulk { Self::Streamed } else { Self::Cached }
+    }
+}
+
+/// Copies whole lines to an aligned destination with non-temporal stores, fetching as many lines from `ahead`.
+type Stream = unsafe fn(from: *const u8, to: *mut u8, lines: usize, ahead: *const u8);
+
+/// A way to copy that this processor has.
+#[derive(Clone, Copy)]
+struct Kernel {
+    name: &'static str,
+    stream: Option<Stream>,
+}
+
+/// The kernels, best first.
+fn kernels() -> impl Iterator<Item = Kernel> {
+    let portable = std::iter::once(Kernel { name: "portable", stream: None });
+    #[cfg(target_arch = "x86_64")]
+    let portable = x86::kernels().chain(portable);
+    portable
+}
+
+static BEST: LazyLock<Kernel> = LazyLock::new(|| kernels().next().expect("the portable kernel is always there"));
+
+/// The name of the vector code in use: `avx512`, `avx2` or `portable`.
+pub fn kernel_name() -> &'static str {
+    BEST.name
+}
+
+/// Copies `len` bytes. The ranges may overlap.
+///
+/// # Safety
+/// `from` is valid for reads and `to` for writes of `len` bytes.
+#[inline]
+pub unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
+    let mut routine: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: the assembly is empty. It only hides which function this is, and with it `memmove`'s ban on races; the
+    // machine code is a valid per-byte atomic copy. The caller vouches for the ranges.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) routine, options(nostack, preserves_flags));
+        routine(to.cast(), from.cast(), len);
+    }
+}
+
+/// Copies `block(0)` to `block(count - 1)`, fetching later blocks while it copies earlier ones.
+///
+/// # Safety
+/// Each block is valid as for [`bytes`].
+#[inline]
+pub unsafe fn blocks(count: usize, block: impl Fn(usize) -> Block, destination: Destination) {
+    // SAFETY: the caller's promise, and `BEST` is a kernel of this processor.
+    unsafe { blocks_with(*BEST, count, block, destination) }
+}
+
+/// # Safety
+/// As [`blocks`], and `kernel` came from [`kernels`].
+#[inline]
+unsafe fn blocks_with(kernel: Kernel, count: usize, block: impl Fn(usize) -> Block, destination: Destination) {
+    let stream = kernel.stream.filter(|_| destination == Destination::Streamed);
+    for index in 0..count {
+        let this = block(index);
+        let distance = (AHEAD >> this.len.max(MIN_STREAMED).ilog2()).max(1);
+        let next = block((index + distance).min(count - 1));
+        match stream {
+            // SAFETY: the caller's promises.
+            Some(stream) if this.len >= MIN_STREAMED => unsafe { stream_block(stream, this, next) },
+            _ => {
+                for offset in (0..next.len.min(8 * LINE)).step_by(LINE) {
+                    prefetch(next.from.wrapping_add(offset));
+                    prefetch(next.to.wrapping_add(offset));
+                }
+                // SAFETY: the caller's promise.
+                unsafe { bytes(this.from, this.to, this.len) };
+            }
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    if stream.is_some() {
+        x86::finish_streaming();
+    }
+}
+
+/// # Safety
+/// `this` is valid as for [`bytes`] and at least [`MIN_STREAMED`] long, and the processor has `stream`.
+#[inline]
+unsafe fn stream_block(stream: Stream, this: Block, next: Block) {
+    let head = this.to.addr().wrapping_neg() % LINE;
+    let (lines, tail) = ((this.len - head) / LINE, (this.len - head) % LINE);
+    // The last `AHEAD` bytes fetch from the next block, and those before them from this one.
+    let early = lines.saturating_sub(AHEAD / LINE);
+    // SAFETY: head, early lines, other lines and tail add up to the block, and the lines are aligned.
+    unsafe {
+        if !(next.to.addr() | next.len).is_multiple_of(LINE) {
+            prefetch(next.to);
+            prefetch(next.to.wrapping_add(next.len).wrapping_sub(1));
+        }
+        if head > 0 {
+            bytes(this.from, this.to, head);
+        }
+        let (from, to) = (this.from.add(head), this.to.add(head));
+        if early > 0 {
+            stream(from, to, early, from.wrapping_add(AHEAD));
+        }
+        stream(from.add(early * LINE), to.add(early * LINE), lines - early, next.from);
+        if tail > 0 {
+            bytes(from.add(lines * LINE), to.add(lines * LINE), tail);
+        }
+    }
+}
+
+#[inline]
+fn prefetch(_address: *const u8) {
+    // SAFETY: a prefetch never faults, whatever the address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kernel_copies_every_alignment_exactly() {
+        let source: Vec<u8> = (0..20_000u32).map(|i| (i * 7 + i / 251) as u8).collect();
+        for kernel in kernels() {
+            for destination in [Destination::Cached, Destination::Streamed] {
+                for len in [1, 63, 255, 256, 257, 319, 4095, 4096, 4097, 4160, 9001] {
+                    for shift in 0..70 {
+                        let (mut got, mut want) = (vec![0u8; 20_000], vec![0u8; 20_000]);
+                        let places = [(3, shift), (shift, 10_000 + shift)];
+                        let to = got.as_mut_ptr();
+                        let block = |i: usize| Block {
+                            from: source[places[i].0..].as_ptr(),
+                            to: to.wrapping_add(places[i].1),
+                            len,
+                        };
+                        // SAFETY: both places are within both vectors.
+                        unsafe { blocks_with(kernel, 2, block, destination) };
+                        for (from, to) in places {
+                            want[to..to + len].copy_from_slice(&source[from..from + len]);
+                        }
+                        assert!(got == want, "{} {destination:?} len {len} shift {shift}", kernel.name);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Farside's vocabulary: registered memory, work requests and the traits that a provider implements.
+//!
+//! This crate opens no socket and holds no policy. [`Domain`] and [`Queue`] are the provider contract.
+
+mod atomic;
+mod caps;
+pub mod copy;
+mod error;
+mod events;
+mod memory;
+mod provider;
+mod region;
+pub mod sync;
+mod work;
+
+pub use atomic::{Atomic, AtomicOp, Width};
+pub use caps::{Addressing, Atomics, Caps, Revocation};
+pub use error::{Error, ErrorKind, RemoteState, Result};
+pub use events::{Arrival, Completion, Events, Fault};
+pub use memory::{Mapping, Memory, MemoryKind};
+pub use provider::{Card, Choice, Contact, Domain, Endpoint, LinkId, Queue, Registration, Role, Sleep, Wanted};
+pub use region::{DeviceKey, EngineId, Registered, Remote, RemoteKey};
+pub use work::{MAX_CHAINED, Op, Segment, Work};

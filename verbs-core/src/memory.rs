@@ -1,0 +1,223 @@
+//! Memory that a peer or a device may touch at any time.
+//!
+//! It never yields a Rust reference. It offers copies in and out, where a race gives mixed bytes and nothing worse.
+
+mod map;
+mod sealed;
+
+use crate::{Error, Result, copy};
+use map::Map;
+pub use sealed::Mapping;
+use sealed::Sealed;
+use std::{os::fd::OwnedFd, ptr::NonNull, sync::Arc};
+
+/// Where memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// The host can address it.
+    Host,
+    /// On the GPU with this index. The host cannot address it.
+    Gpu(u32),
+}
+
+/// A range of addresses that stays valid while this value lives.
+pub struct Memory {
+    start: NonNull<u8>,
+    len: usize,
+    kind: MemoryKind,
+    writable: bool,
+    backing: Backing,
+}
+
+enum Backing {
+    Sealed(Sealed),
+    Owner(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Send + Sync>),
+}
+
+// SAFETY: the bytes are reached only by race-tolerant copies and atomics, and the backing is `Send` and `Sync`.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Zeroed memory that only this process maps, on huge pages where the kernel gives them.
+    pub fn private(len: usize) -> Result<Self> {
+        let map = Map::private(len).map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
+        Ok(Self::host(map.start(), len, Backing::Owner(Box::new(map))))
+    }
+
+    /// Zeroed memory that peers on this host can map; or private memory, if the machine withholds that.
+    pub fn shareable(len: usize) -> Result<Self> {
+        // Shared memory is not accounted until it is touched. The private mapping has the kernel refuse an absurd size.
+        let private = Self::private(len)?;
+        Ok(Sealed::new(len).map_or(private, |sealed| Self::host(sealed.start(), len, Backing::Sealed(sealed))))
+    }
+
+    /// Borrows memory from `owner`, which is dropped when nothing can touch the memory any more.
+    ///
+    /// # Safety
+    /// While `owner` lives, the `len` bytes at `start` are of that `kind` and valid for reads, and for writes if
+    /// `writable`. No Rust reference covers bytes while a transfer or a peer may change them.
+    pub unsafe fn borrowed(
+        start: NonNull<u8>,
+        len: usize,
+        kind: MemoryKind,
+        writable: bool,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        Self { start, len, kind, writable, backing: Backing::Owner(Box::new(owner)) }
+    }
+
+    fn host(start: NonNull<u8>, len: usize, backing: Backing) -> Self {
+        Self { start, len, kind: MemoryKind::Host, writable: true, backing }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The address of the first byte, as a [`Segment`](crate::Segment) holds it.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.as_ptr().expose_provenance()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where it is.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// Whether it may be written.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Copies the bytes at `offset` into `buffer`.
+    #[inline]
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        let source = self.host_range("read", offset, buffer.len())?;
+        // SAFETY: `host_range` checked the source, and `buffer` is ours alone.
+        unsafe { copy::bytes(source, buffer.as_mut_ptr(), buffer.len()) };
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if !self.writable {
+            return Err(Error::invalid("cannot write to read-only memory"));
+        }
+        let destination = self.host_range("write", offset, bytes.len())?;
+        // SAFETY: `host_range` checked the destination, and the memory is writable.
+        unsafe { copy::bytes(bytes.as_ptr(), destination, bytes.len()) };
+        Ok(())
+    }
+
+    #[inline]
+    fn host_range(&self, verb: &str, offset: usize, len: usize) -> Result<*mut u8> {
+        if self.kind != MemoryKind::Host {
+            return Err(Error::invalid(format!("the host cannot {verb} GPU memory")));
+        }
+        self.check_range(verb, offset, len).map(|()| self.as_ptr().wrapping_add(offset))
+    }
+
+    /// Checks that `len` bytes at `offset` are within it. `verb` says in the error what was being done.
+    #[inline]
+    pub fn check_range(&self, verb: &str, offset: usize, len: usize) -> Result<()> {
+        if offset > self.len || len > self.len - offset {
+            let size = self.len;
+            return Err(Error::invalid(format!(
+                "{verb} of {len} bytes at offset {offset} overruns the region ({size} bytes)"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The file that a peer turns into a [`Mapping`], unless the memory is private or withdrawn.
+    pub fn file(&self) -> Option<Arc<OwnedFd>> {
+        match &self.backing {
+            Backing::Sealed(sealed) => sealed.file(),
+            Backing::Owner(_) => None,
+        }
+    }
+
+    /// Makes every access through a peer's [`Mapping`] fail from now on.
+    ///
+    /// A peer that is frozen in mid-copy still has the pages. So if anyone will look at the memory again
+    /// (`still_viewed`), it moves onto private pages at the same address.
+    pub fn withdraw(&self, still_viewed: bool) -> Result<()> {
+        match &self.backing {
+            Backing::Sealed(sealed) => sealed.withdraw(still_viewed),
+            Backing::Owner(_) => Ok(()),
+        }
+    }
+}
+
+/// Takes over a buffer, in place.
+impl From<Vec<u8>> for Memory {
+    fn from(mut buffer: Vec<u8>) -> Self {
+        let start = NonNull::new(buffer.as_mut_ptr()).expect("a vector's pointer is never null");
+        Self::host(start, buffer.len(), Backing::Owner(Box::new(buffer)))
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn withdrawn_memory_keeps_its_bytes_and_hides_from_the_peer() {
+        for len in [100, (4 << 20) + 5] {
+            let memory = Memory::shareable(len).unwrap();
+            let mapping = Mapping::new(memory.file().unwrap().try_clone().unwrap(), len).unwrap();
+            let poke = |value: u8| {
+                // SAFETY: the last byte of a live mapping.
+                unsafe { copy::bytes(&value, mapping.as_ptr().add(len - 1), 1) };
+                mapping.live().confirm()
+            };
+            assert!(poke(7));
+            memory.withdraw(true).unwrap();
+            assert!(!poke(9));
+            let mut last = [0];
+            memory.read(len - 1, &mut last).unwrap();
+            assert_eq!(last, [7]);
+            assert!(memory.file().is_none());
+            drop(memory);
+            assert!(!poke(9));
+        }
+    }
+
+    #[test]
+    fn mapping_refuses_a_file_that_could_fault() {
+        let memory = Memory::shareable(100).unwrap();
+        assert!(Mapping::new(memory.file().unwrap().try_clone().unwrap(), 1 << 20).is_err());
+        let unsealed = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&unsealed, 1 << 20).unwrap();
+        assert!(Mapping::new(unsealed, 100).is_err());
+    }
+
+    #[test]
+    fn absurd_sizes_and_ranges_are_errors() {
+        for len in [usize::MAX, usize::MAX - 4096, 1 << 60] {
+            assert!(Memory::shareable(len).is_err());
+        }
+        assert!(Memory::shareable(0).unwrap().is_empty());
+        assert!(Memory::from(vec![0; 8]).write(usize::MAX, &[1, 2]).is_err());
+    }
+}
