@@ -1,0 +1,161 @@
+//! The software target: which keys open which memory, and the checks on whatever a peer asks of it.
+
+use crate::{random, stream::Spans};
+use farside_verbs_core::{
+    Atomic, Fault, MemoryKind, Registered, Result,
+    sync::{Gate, read, write},
+};
+use rustc_hash::FxHashMap;
+use std::{
+    collections::hash_map::Entry,
+    os::fd::OwnedFd,
+    sync::{Arc, RwLock},
+};
+
+/// What a key opens. The ranges and pages are within their regions.
+pub enum Shape {
+    /// A whole region, whose file peers on this host may have too.
+    Region(Arc<Registered>),
+    /// Part of a region, with offsets that count from its start.
+    Range {
+        /// The region.
+        region: Arc<Registered>,
+        /// Where the range starts.
+        start: usize,
+        /// Its length.
+        len: usize,
+    },
+    /// The same pages of several regions. Each region is one part, in which the pages follow each other in this order.
+    Pages {
+        /// The regions.
+        regions: Arc<[Arc<Registered>]>,
+        /// The size of a page; not 0.
+        page_bytes: usize,
+        /// The pages.
+        indices: Vec<usize>,
+    },
+}
+
+/// The memory that an engine's peers may reach, by key.
+#[derive(Default)]
+pub struct Exports(RwLock<FxHashMap<u64, Arc<Export>>>);
+
+struct Export {
+    gate: Gate,
+    shape: Shape,
+}
+
+impl Exports {
+    /// Opens `shape` to peers under a new, random key.
+    pub fn insert(&self, shape: Shape) -> Result<u64> {
+        loop {
+            let key = u64::from_ne_bytes(random()?);
+            if let Entry::Vacant(entry) = write(&self.0).entry(key) {
+                entry.insert(Arc::new(Export { gate: Gate::default(), shape }));
+                return Ok(key);
+            }
+        }
+    }
+
+    /// Withdraws `key`, and returns once no copy that it allowed is under way. It never waits for a peer.
+    pub fn revoke(&self, key: u64) {
+        // Shutting first makes a second caller wait too.
+        if let Some(export) = self.get(key) {
+            export.gate.shut();
+            write(&self.0).remove(&key);
+        }
+    }
+
+    /// Whether `key` still opens all that it did.
+    pub fn is_live(&self, key: u64) -> bool {
+        self.get(key).is_some_and(|export| {
+            export.gate.enter().is_some() && export.regions().iter().all(|region| !region.is_closed())
+        })
+    }
+
+    /// Carries out a peer's atomic.
+    pub fn atomic(&self, key: u64, part: u32, offset: u64, atomic: &Atomic) -> Result<u64, Fault> {
+        let access = self.access(key, part, true).ok_or(Fault::Refused)?;
+        let (mut word, mut pieces) = (std::ptr::null_mut(), 0);
+        access.resolve(offset, atomic.width.bytes(), |start, _| (word, pieces) = (start, pieces + 1));
+        // SAFETY: one piece means that the whole word is within writable memory, which `access` keeps alive.
+        (pieces == 1)
+            .then(|| access.guarded(|| unsafe { atomic.apply(word) }))
+            .flatten()
+            .flatten()
+            .ok_or(Fault::Refused)
+    }
+
+    pub(crate) fn file(&self, key: u64) -> Option<Arc<OwnedFd>> {
+        match &self.get(key)?.shape {
+            Shape::Region(region) => region.memory().file(),
+            Shape::Range { .. } | Shape::Pages { .. } => None,
+        }
+    }
+
+    /// The way in to one part of `key`, if it exists and allows that.
+    pub(crate) fn access(&self, key: u64, part: u32, writing: bool) -> Option<Access> {
+        let access = Access { export: self.get(key)?, part: part as usize };
+        let memory = access.export.regions().get(access.part)?.memory();
+        let allowed = memory.kind() == MemoryKind::Host && (memory.is_writable() || !writing);
+        (allowed && access.guarded(|| ()).is_some()).then_some(access)
+    }
+
+    fn get(&self, key: u64) -> Option<Arc<Export>> {
+        read(&self.0).get(&key).cloned()
+    }
+}
+
+impl Export {
+    fn regions(&self) -> &[Arc<Registered>] {
+        match &self.shape {
+            Shape::Region(region) | Shape::Range { region, .. } => std::slice::from_ref(region),
+            Shape::Pages { regions, .. } => regions,
+        }
+    }
+}
+
+/// One part of an export. It keeps the memory mapped, but only [`Access::guarded`] may touch it.
+pub(crate) struct Access {
+    export: Arc<Export>,
+    part: usize,
+}
+
+impl Access {
+    /// Runs `copy`, which must not block, unless the key was revoked or its region closed.
+    pub(crate) fn guarded<T>(&self, copy: impl FnOnce() -> T) -> Option<T> {
+        let _passes = (self.export.gate.enter()?, self.export.regions()[self.part].gate().enter()?);
+        Some(copy())
+    }
+
+    /// Appends the memory of `len` bytes at `offset` to `spans`; false if they are out of bounds.
+    #[inline]
+    pub(crate) fn locate(&self, offset: u64, len: usize, spans: &mut Spans) -> bool {
+        self.resolve(offset, len, |start, len| spans.push(start, len))
+    }
+
+    #[inline]
+    fn resolve(&self, offset: u64, mut len: usize, mut piece: impl FnMut(*mut u8, usize)) -> bool {
+        let memory = self.export.regions()[self.part].memory();
+        let (start, size) = match &self.export.shape {
+            Shape::Region(_) => (0, memory.len()),
+            Shape::Range { start, len, .. } => (*start, *len),
+            Shape::Pages { page_bytes, indices, .. } => (0, page_bytes.saturating_mul(indices.len())),
+        };
+        if len == 0 || offset > size as u64 || len > size - offset as usize {
+            return false;
+        }
+        let offset = offset as usize;
+        let Shape::Pages { page_bytes, indices, .. } = &self.export.shape else {
+            piece(memory.as_ptr().wrapping_add(start + offset), len);
+            return true;
+        };
+        let (mut page, mut within) = (offset / page_bytes, offset % page_bytes);
+        while len > 0 {
+            let step = len.min(page_bytes - within);
+            piece(memory.as_ptr().wrapping_add(indices[page] * page_bytes + within), step);
+            (page, within, len) = (page + 1, 0, len - step);
+        }
+        true
+    }
+}

@@ -1,0 +1,47 @@
+//! What Farside says over sockets and rings.
+//!
+//! - The control side: a [`Switchboard`] listens, dials and keeps each [`Session`] alive with heartbeats. Every socket
+//!   proves the secret in the listener's [`Address`] first.
+//! - The data side: [`stream`] carries work over any byte stream, and serves it from [`Exports`], the software target.
+
+mod address;
+mod channel;
+mod credit;
+mod dial;
+pub mod envelope;
+mod exports;
+mod handshake;
+mod listen;
+mod message;
+mod poller;
+mod session;
+pub mod stream;
+mod switchboard;
+
+pub use address::Address;
+pub use channel::Channel;
+pub use credit::Credit;
+pub use exports::{Exports, Shape};
+pub use listen::Listen;
+pub use message::{DomainCard, Hello, LinkReply, LinkRequest, MAX_REPEATED_KEYS};
+pub use poller::{Bell, Poller, Readiness};
+pub use session::Session;
+pub use switchboard::{Change, Listener, Switchboard, engine_closed};
+
+use farside_verbs_core::{Error, Result};
+
+/// The format of addresses, descriptors and everything on a wire. Engines of different formats refuse each other.
+pub const FORMAT_VERSION: u8 = 1;
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::os("get random bytes", std::io::Error::other(cause.to_string())))?;
+    Ok(bytes)
+}
+
+/// Starts a named thread.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(body).map_err(|cause| Error::os("start a thread", cause))
+}

@@ -1,0 +1,181 @@
+//! Work over a byte stream. A provider supplies the [`Stream`]; a [`Link`] speaks the protocol on it.
+//!
+//! The initiator sends requests and the target answers them in order, so neither names them. `frame.rs` has the layouts.
+
+mod frame;
+mod initiator;
+mod spans;
+mod target;
+
+pub use frame::{MAX_HEAD, MAX_PAYLOAD, MAX_RANGES, MAX_SEND};
+pub use spans::{Span, Spans};
+
+use crate::Exports;
+use farside_verbs_core::{
+    Addressing, Atomics, Caps, Error, ErrorKind, Events, LinkId, Revocation, Role, Work, copy::Destination,
+};
+use initiator::Initiator;
+use std::{io, sync::Arc};
+use target::Target;
+
+/// A link stops after moving about this much in each direction, so that others get their turn.
+const TURN: usize = 512 << 10;
+
+/// A two-way stream of bytes with buffers of at least [`MAX_HEAD`]. No method blocks.
+///
+/// # Safety
+/// The spans that it returns are valid until the next call, and `send` and `receive` touch only what they are given.
+pub unsafe trait Stream {
+    /// Bytes that have come and are not yet consumed. It tries to have at least `want`.
+    fn incoming(&mut self, want: usize) -> io::Result<Span>;
+
+    /// Drops the first `len` incoming bytes.
+    fn consume(&mut self, len: usize);
+
+    /// Room for bytes to send. It tries to have at least `want`.
+    fn outgoing(&mut self, want: usize) -> io::Result<Span>;
+
+    /// Queues the first `len` bytes of the room.
+    fn produce(&mut self, len: usize);
+
+    /// Gets queued bytes under way.
+    fn flush(&mut self) -> io::Result<()>;
+
+    /// Queues some of `spans`, and returns how many bytes. With `lend` it may hand over the pages, not a copy.
+    ///
+    /// # Safety
+    /// The spans are valid for reads.
+    unsafe fn send(&mut self, spans: &mut Spans, lend: bool) -> io::Result<usize>;
+
+    /// Fills some of `spans` with incoming bytes, and returns how many.
+    ///
+    /// # Safety
+    /// The spans are valid for writes.
+    unsafe fn receive(&mut self, spans: &mut Spans, destination: Destination) -> io::Result<usize>;
+
+    /// Whether `spans` are worth lending. The other end then gets them as they are when it reads them.
+    fn would_lend(&self, _spans: &Spans) -> bool {
+        false
+    }
+
+    /// Whether a successful [`Stream::flush`] means that the other end will read the bytes, even if it closes.
+    fn deposits(&self) -> bool {
+        false
+    }
+}
+
+/// One end of a link over the stream `S`.
+pub struct Link<S> {
+    /// The stream.
+    pub stream: S,
+    id: LinkId,
+    end: End,
+    /// The first error, which is final.
+    broken: Option<Error>,
+    idle: bool,
+}
+
+enum End {
+    Initiator(Initiator),
+    Target(Target),
+}
+
+impl<S: Stream> Link<S> {
+    /// The `role` end of the link `id`. A target serves `exports`.
+    pub fn new(id: LinkId, stream: S, role: Role, exports: &Arc<Exports>) -> Self {
+        let end = match role {
+            Role::Initiator => End::Initiator(Initiator::default()),
+            Role::Target => End::Target(Target::new(exports.clone())),
+        };
+        Self { stream, id, end, broken: None, idle: false }
+    }
+
+    /// Queues `work` on an initiator's end.
+    ///
+    /// # Safety
+    /// As [`Queue::post`](farside_verbs_core::Queue::post), where dropping the link closes it.
+    pub unsafe fn post(&mut self, work: &Work) -> farside_verbs_core::Result<()> {
+        let End::Initiator(initiator) = &mut self.end else {
+            return Err(Error::new(ErrorKind::Protocol, "the target of a stream posts no work"));
+        };
+        initiator.post(*work);
+        self.idle = false;
+        Ok(())
+    }
+
+    /// Moves what it can for one turn, and returns whether anything moved.
+    pub fn advance(&mut self, events: &mut Events) -> bool {
+        if self.broken.is_none() {
+            let before = self.moved();
+            let result = match &mut self.end {
+                End::Initiator(initiator) => initiator.advance(&mut self.stream, events),
+                End::Target(target) => target.advance(&mut self.stream, self.id, events),
+            };
+            match result {
+                Ok(()) => {
+                    self.idle = self.moved() == before;
+                    return !self.idle;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+                    self.broken = Some(Error::new(ErrorKind::Protocol, cause.to_string()));
+                }
+                Err(cause) => self.broken = Some(Error::new(ErrorKind::Transport, cause.to_string())),
+            }
+        }
+        self.idle = false;
+        events.broken.extend(self.broken.clone().map(|error| (self.id, error)));
+        true
+    }
+
+    /// Whether only the other end can make it move again.
+    pub fn is_idle(&self) -> bool {
+        self.idle
+    }
+
+    /// The bytes that have moved either way.
+    pub fn moved(&self) -> u64 {
+        match &self.end {
+            End::Initiator(initiator) => initiator.moved,
+            End::Target(target) => target.moved,
+        }
+    }
+
+    /// Reports the sends that were [deposited](Stream::deposits) and not yet read. The stream takes no more by now.
+    pub fn salvage(&mut self, events: &mut Events) {
+        if let End::Target(target) = &mut self.end {
+            // An error is only the end of what was deposited.
+            let _ = target.salvage(&mut self.stream, self.id, events);
+        }
+    }
+}
+
+/// The error for bytes that no honest peer sends.
+pub fn malformed(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
+}
+
+/// The capabilities of a provider that is built on [`Link`], for it to adjust.
+pub fn caps(provider: &str, device: &str) -> Caps {
+    Caps {
+        provider: provider.into(),
+        device: device.into(),
+        max_message: MAX_PAYLOAD,
+        max_write_segments: MAX_RANGES,
+        max_read_segments: MAX_RANGES,
+        max_remote_ranges: MAX_RANGES,
+        max_send: MAX_SEND,
+        depth: 256,
+        max_queues: 1,
+        chunk: MAX_PAYLOAD,
+        window: MAX_PAYLOAD,
+        links: 1,
+        request_cost_ns: 0,
+        ordered_completions: false,
+        chained_sends: true,
+        immediates: false,
+        atomics: Atomics::All,
+        addressing: Addressing::Software,
+        revocation: Revocation::Fences,
+        gpu_memory: false,
+    }
+}

@@ -1,0 +1,113 @@
+//! The scattered memory of one payload, and how far through it we are.
+
+use farside_verbs_core::copy::{self, Block, Destination};
+
+/// Contiguous bytes, laid out as a `struct iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte.
+    pub start: *mut u8,
+    /// The length.
+    pub len: usize,
+}
+
+/// A list of spans that is used up from the front.
+#[derive(Default)]
+pub struct Spans {
+    spans: Vec<Span>,
+    /// The first span that is not used up.
+    next: usize,
+    left: usize,
+    /// Scratch space for copies.
+    blocks: Vec<Block>,
+}
+
+// SAFETY: the pointers are only followed by `unsafe` methods, whose callers vouch for them on any thread.
+unsafe impl Send for Spans {}
+
+impl Spans {
+    pub(crate) fn clear(&mut self) {
+        self.spans.clear();
+        (self.next, self.left) = (0, 0);
+    }
+
+    /// Appends bytes, joining them to the last span if they follow it.
+    #[inline]
+    pub(crate) fn push(&mut self, start: *mut u8, len: usize) {
+        self.left += len;
+        match self.spans.last_mut() {
+            Some(last) if last.start.wrapping_add(last.len) == start => last.len += len,
+            _ => self.spans.push(Span { start, len }),
+        }
+    }
+
+    /// The spans that are left.
+    pub fn rest(&self) -> &[Span] {
+        &self.spans[self.next..]
+    }
+
+    /// The bytes that are left.
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
+    /// Whether the spans that are left are at least `len` long on average.
+    pub fn average_at_least(&self, len: usize) -> bool {
+        self.left >= len * self.rest().len()
+    }
+
+    /// Uses up `len` bytes.
+    pub fn advance(&mut self, len: usize) {
+        self.take(len, |_, _| ());
+    }
+
+    #[inline]
+    fn take(&mut self, most: usize, mut piece: impl FnMut(Span, usize)) -> usize {
+        let mut done = 0;
+        while done < most
+            && let Some(span) = self.spans.get_mut(self.next)
+        {
+            let len = span.len.min(most - done);
+            piece(Span { start: span.start, len }, done);
+            *span = Span { start: span.start.wrapping_add(len), len: span.len - len };
+            self.next += usize::from(span.len == 0);
+            done += len;
+        }
+        self.left -= done;
+        done
+    }
+
+    /// Copies bytes from the spans into `buffer` until either ends, and returns how many.
+    ///
+    /// # Safety
+    /// The spans are valid for reads, and `buffer` for writes.
+    pub unsafe fn gather(&mut self, buffer: Span) -> usize {
+        let block = |span: Span, at| Block { from: span.start, to: buffer.start.wrapping_add(at), len: span.len };
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(buffer.len, block, Destination::Cached) }
+    }
+
+    /// Copies bytes from `buffer` into the spans until either ends, and returns how many.
+    ///
+    /// # Safety
+    /// The spans are valid for writes, and `buffer` for reads.
+    pub unsafe fn scatter(&mut self, buffer: Span, destination: Destination) -> usize {
+        let block = |span: Span, at| Block { from: buffer.start.wrapping_add(at), to: span.start, len: span.len };
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(buffer.len, block, destination) }
+    }
+
+    /// # Safety
+    /// `block` makes a valid copy of each piece of the first `most` bytes, given with its offset in them.
+    #[inline]
+    unsafe fn copy(&mut self, most: usize, block: impl Fn(Span, usize) -> Block, destination: Destination) -> usize {
+        let mut blocks = std::mem::take(&mut self.blocks);
+        blocks.clear();
+        let done = self.take(most, |span, at| blocks.push(block(span, at)));
+        // SAFETY: the caller's promise.
+        unsafe { copy::blocks(blocks.len(), |index| blocks[index], destination) };
+        self.blocks = blocks;
+        done
+    }
+}
