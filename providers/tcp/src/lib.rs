@@ -1,0 +1,41 @@
+//! Transfers over TCP, by IPv4 or IPv6.
+//!
+//! A link is the authenticated socket that it was set up on. Small blocks are packed into a buffer, and large ones
+//! are lent to the kernel without a copy.
+
+mod buffer;
+mod lender;
+mod queue;
+mod socket;
+
+use farside_verbs_core::{Caps, Contact, Domain, Endpoint, Queue, Result};
+use farside_wire::{Exports, stream};
+use std::sync::Arc;
+
+/// The TCP domain.
+pub struct Tcp {
+    caps: Caps,
+    exports: Arc<Exports>,
+}
+
+impl Tcp {
+    /// A domain that serves `exports`, and stripes large transfers over `links` connections.
+    pub fn new(exports: Arc<Exports>, links: usize) -> Self {
+        let caps = Caps { chunk: 1 << 20, window: 8 << 20, links, ..stream::caps("tcp", "sockets") };
+        Self { caps, exports }
+    }
+}
+
+impl Domain for Tcp {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn reaches(&self, _: Contact<'_>) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn endpoint(&self, _: Endpoint) -> Result<Vec<Box<dyn Queue>>> {
+        Ok(vec![Box::new(queue::TcpQueue::new(self.exports.clone())?)])
+    }
+}

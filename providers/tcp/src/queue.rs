@@ -1,0 +1,89 @@
+//! The TCP queue: it advances the links that have work or whose sockets have changed.
+
+use crate::socket::Socket;
+use farside_verbs_core::{Card, Events, LinkId, Queue, Result, Role, Sleep, Work};
+use farside_wire::{Exports, Poller, Readiness, stream::Link};
+use slab::Slab;
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+pub struct TcpQueue {
+    exports: Arc<Exports>,
+    links: Slab<Slot>,
+    /// The links that may be able to move, each once.
+    active: Vec<usize>,
+    poller: Poller,
+}
+
+struct Slot {
+    role: Role,
+    link: Option<Link<Socket>>,
+    active: bool,
+}
+
+impl TcpQueue {
+    pub fn new(exports: Arc<Exports>) -> Result<Self> {
+        Ok(Self { exports, links: Slab::new(), active: Vec::new(), poller: Poller::new()? })
+    }
+}
+
+impl Slot {
+    fn activate(&mut self, key: usize, active: &mut Vec<usize>) -> &mut Link<Socket> {
+        if !std::mem::replace(&mut self.active, true) {
+            active.push(key);
+        }
+        self.link.as_mut().expect("only connected links are watched or given work")
+    }
+}
+
+impl Queue for TcpQueue {
+    fn open(&mut self, role: Role, _peer: &[u8]) -> Result<(LinkId, Card)> {
+        Ok((LinkId(self.links.insert(Slot { role, link: None, active: false })), Card::default()))
+    }
+
+    fn connect(&mut self, id: LinkId, _card: Card, socket: Arc<OwnedFd>) -> Result<()> {
+        self.poller.add(&socket, id.0, Readiness::Edges)?;
+        let slot = &mut self.links[id.0];
+        slot.link = Some(Link::new(id, Socket::new(socket), slot.role, &self.exports));
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, id: LinkId, work: &[Work]) -> Result<usize> {
+        let link = self.links[id.0].activate(id.0, &mut self.active);
+        // SAFETY: our caller's promise, and `close` drops the link.
+        work.iter().try_for_each(|work| unsafe { link.post(work) }).map(|()| work.len())
+    }
+
+    fn poll(&mut self, events: &mut Events) -> bool {
+        let wake = |key: usize| self.links[key].activate(key, &mut self.active).stream.wake();
+        self.poller.wait(Some(Duration::ZERO), wake);
+        self.active.retain(|key| {
+            let slot = &mut self.links[*key];
+            slot.active = slot.link.as_mut().is_some_and(|link| link.advance(events));
+            slot.active
+        });
+        !self.active.is_empty()
+    }
+
+    fn moved(&self, id: LinkId) -> u64 {
+        self.links[id.0].link.as_ref().map_or(0, Link::moved)
+    }
+
+    fn arm(&mut self) -> Sleep {
+        if self.active.is_empty() { Sleep::UntilWoken } else { Sleep::No }
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn close(&mut self, id: LinkId, _: &mut Events) {
+        self.active.retain(|key| *key != id.0);
+        if let Some(link) = self.links.remove(id.0).link {
+            self.poller.remove(&link.stream.fd);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! A TCP socket as a [`Stream`].
+
+use crate::{
+    buffer::{Buffer, span},
+    lender::Lender,
+};
+use farside_verbs_core::copy::Destination;
+use farside_wire::stream::{MAX_HEAD, Span, Spans, Stream};
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendFlags, sockopt},
+};
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::Arc,
+};
+
+const STAGE: usize = 128 << 10;
+const _: () = assert!(STAGE >= 2 * MAX_HEAD);
+/// From this average block size, the kernel reads or writes the blocks in place.
+const DIRECT_BLOCK: usize = 2 << 10;
+/// Less than this is copied even if its blocks are large: a system call of its own would cost more.
+const DIRECT_PAYLOAD: usize = 16 << 10;
+const LENT_PAYLOAD: usize = 64 << 10;
+/// How much is read along with a head when a large payload is likely to follow.
+const SHORT_READ: usize = 1 << 10;
+/// The kernel's `UIO_MAXIOV`.
+const MAX_SPANS: usize = 1024;
+
+pub struct Socket {
+    pub fd: Arc<OwnedFd>,
+    rx: Buffer,
+    /// What is in the lender's pipe goes out before this.
+    tx: Buffer,
+    /// Made on first use; `Some(None)` if it is not to be had.
+    lender: Option<Option<Lender>>,
+    /// Whether lending has been refused since.
+    refused: bool,
+    /// Whether the socket may have bytes, or room. Each is cleared only when the kernel will report the next edge.
+    readable: bool,
+    writable: bool,
+    /// The last payload was packed, so the next one probably is too, and is worth reading ahead.
+    packed: bool,
+}
+
+impl Socket {
+    pub fn new(fd: Arc<OwnedFd>) -> Self {
+        let ends = [net::getsockname(&fd).ok(), net::getpeername(&fd).ok().flatten()];
+        if let [Some(ours), Some(theirs)] = ends.map(|end| SocketAddr::try_from(end?).ok())
+            && (ours.ip() == theirs.ip() || theirs.ip().is_loopback())
+        {
+            // Within one host there is no network to protect, and BBR's pacing would only slow the copy.
+            let _ = sockopt::set_tcp_congestion(&fd, "reno");
+        }
+        let (rx, tx) = (Buffer::new(STAGE), Buffer::new(STAGE));
+        Self { fd, rx, tx, lender: None, refused: false, readable: true, writable: true, packed: false }
+    }
+
+    /// The kernel has reported an edge.
+    pub fn wake(&mut self) {
+        (self.readable, self.writable) = (true, true);
+    }
+
+    /// Reads up to `most` more bytes into the buffer.
+    fn read_ahead(&mut self, most: usize) -> io::Result<()> {
+        if self.readable {
+            self.rx.compact();
+            let room = self.rx.room();
+            let most = most.min(room.len());
+            let result = net::recv(&self.fd, &mut room[..most], RecvFlags::empty()).map(|(len, _)| len);
+            let len = self.was_read(result, most)?;
+            self.rx.fill(len);
+        }
+        Ok(())
+    }
+
+    /// A short read has emptied the socket, as `epoll(7)` says of streams.
+    fn was_read(&mut self, result: Result<usize, Errno>, wanted: usize) -> io::Result<usize> {
+        if result == Ok(0) {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"));
+        }
+        let len = or_zero(result)?;
+        self.readable = len == wanted;
+        Ok(len)
+    }
+
+    fn was_written(&mut self, result: Result<usize, Errno>) -> io::Result<usize> {
+        or_zero(result).inspect(|len| self.writable = *len > 0)
+    }
+
+    /// Sends what is queued, and returns whether all of it went.
+    fn push(&mut self, flags: SendFlags) -> io::Result<bool> {
+        while self.writable {
+            if let Some(Some(lender)) = &mut self.lender
+                && lender.held > 0
+            {
+                let result = lender.drain(self.fd.as_fd());
+                self.was_written(result)?;
+            } else if self.tx.len() > 0 {
+                let result = net::send(&self.fd, self.tx.filled(), flags | SendFlags::NOSIGNAL);
+                let len = self.was_written(result)?;
+                self.tx.drain(len);
+            } else {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// # Safety
+    /// The spans are valid for reads.
+    unsafe fn send_in_place(&mut self, spans: &[Span], lend: bool) -> io::Result<usize> {
+        if lend
+            && !self.refused
+            && let Some(lender) = self.lender.get_or_insert_with(Lender::new)
+        {
+            // SAFETY: the caller's promise.
+            match unsafe { lender.lend(spans) } {
+                Ok(len) => return Ok(len),
+                // A sandbox may forbid the call, and some memory cannot be pinned.
+                Err(_) => self.refused = true,
+            }
+        }
+        // SAFETY: all zero is a valid, empty header. A span is laid out as an iovec, and the kernel only reads them.
+        let result = checked(unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_iov, header.msg_iovlen) = (spans.as_ptr().cast_mut().cast(), spans.len() as _);
+            libc::sendmsg(self.fd.as_raw_fd(), &header, libc::MSG_NOSIGNAL)
+        });
+        self.was_written(result)
+    }
+}
+
+// SAFETY: the spans that it returns are slices of its own buffers.
+unsafe impl Stream for Socket {
+    fn incoming(&mut self, want: usize) -> io::Result<Span> {
+        if self.rx.len() < want {
+            self.read_ahead(if self.packed || want == 1 { STAGE } else { want.max(SHORT_READ) })?;
+        }
+        Ok(span(self.rx.filled()))
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.rx.drain(len);
+    }
+
+    fn outgoing(&mut self, want: usize) -> io::Result<Span> {
+        if self.tx.room().len() < want {
+            self.push(SendFlags::empty())?;
+        }
+        Ok(span(self.tx.room()))
+    }
+
+    fn produce(&mut self, len: usize) {
+        self.tx.fill(len);
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.push(SendFlags::empty()).map(drop)
+    }
+
+    unsafe fn send(&mut self, spans: &mut Spans, lend: bool) -> io::Result<usize> {
+        if !lend && !is_direct(spans) {
+            let room = self.outgoing(1)?;
+            // SAFETY: the caller vouches for the spans, and the room is ours.
+            let len = unsafe { spans.gather(room) };
+            self.tx.fill(len);
+            return Ok(len);
+        }
+        if !self.push(SendFlags::MORE)? {
+            return Ok(0);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.send_in_place(first(spans), lend) }.inspect(|len| spans.advance(*len))
+    }
+
+    unsafe fn receive(&mut self, spans: &mut Spans, destination: Destination) -> io::Result<usize> {
+        if self.rx.len() == 0 && self.readable {
+            self.packed = !spans.average_at_least(DIRECT_BLOCK);
+            if is_direct(spans) {
+                let first = first(spans);
+                // SAFETY: a span is laid out as an iovec, and the caller vouches for them.
+                let result =
+                    checked(unsafe { libc::readv(self.fd.as_raw_fd(), first.as_ptr().cast(), first.len() as _) });
+                let wanted = first.iter().map(|span| span.len).sum();
+                return self.was_read(result, wanted).inspect(|len| spans.advance(*len));
+            }
+            self.read_ahead(if self.packed { STAGE } else { spans.left() + SHORT_READ })?;
+        }
+        // SAFETY: the caller vouches for the spans, and the bytes are ours.
+        let len = unsafe { spans.scatter(span(self.rx.filled()), destination) };
+        self.rx.drain(len);
+        Ok(len)
+    }
+
+    fn would_lend(&self, spans: &Spans) -> bool {
+        spans.left() >= LENT_PAYLOAD && is_direct(spans) && !self.refused
+    }
+}
+
+fn is_direct(spans: &Spans) -> bool {
+    spans.left() >= DIRECT_PAYLOAD && spans.average_at_least(DIRECT_BLOCK)
+}
+
+fn first(spans: &Spans) -> &[Span] {
+    &spans.rest()[..spans.rest().len().min(MAX_SPANS)]
+}
+
+/// The result of a libc call that returns a length.
+pub fn checked(len: isize) -> Result<usize, Errno> {
+    usize::try_from(len).map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+fn or_zero(result: Result<usize, Errno>) -> io::Result<usize> {
+    if result == Err(Errno::AGAIN) { Ok(0) } else { Ok(result?) }
+}
