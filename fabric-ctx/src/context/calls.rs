@@ -1,0 +1,164 @@
+//! What a runtime calls on a context that it owns.
+
+use super::{Context, Task};
+use crate::{Direction, MAX_MESSAGE, Message, Peer, Tag, simple::Simple};
+use farside_verbs_core::{Atomic, Error, Registered, Remote, Result};
+use std::sync::Arc;
+
+/// Each operation takes a `token`. With one, its outcome goes to the [completion callback](Context::on_completion);
+/// with `None`, a failure is returned by the next [`Context::flush`]. Operations are unordered, but for sends to one
+/// peer among themselves. A call that finds the context full makes progress until there is room.
+impl Context {
+    /// Sets the callback that gets each token with its outcome: an atomic's old value, or 0.
+    pub fn on_completion(&mut self, callback: impl Fn(&mut Context, u64, Result<u64>) + Send + Sync + 'static) {
+        self.callback = Some(Arc::new(callback));
+    }
+
+    /// Sets the handler of messages with `tag`. A peer that sends a tag with no handler is dropped, so set them all
+    /// before the first [`Context::progress`].
+    pub fn on_message(
+        &mut self,
+        tag: impl Into<Tag>,
+        handler: impl Fn(&mut Context, Message<'_>) + Send + Sync + 'static,
+    ) {
+        self.handlers.insert(tag.into(), Arc::new(handler));
+    }
+
+    /// Copies `len` bytes from `local` to `remote`, each given with an offset.
+    #[inline]
+    pub fn put(
+        &mut self,
+        peer: &impl AsRef<Arc<Peer>>,
+        local: (&impl AsRef<Arc<Registered>>, usize),
+        remote: (&impl AsRef<Arc<Remote>>, u64),
+        len: usize,
+        token: Option<u64>,
+    ) -> Result<()> {
+        self.copy(
+            Direction::Write,
+            peer.as_ref(),
+            (local.0.as_ref(), local.1),
+            (remote.0.as_ref(), remote.1),
+            len,
+            token,
+        )
+    }
+
+    /// Copies `len` bytes from `remote` to `local`, each given with an offset.
+    #[inline]
+    pub fn get(
+        &mut self,
+        peer: &impl AsRef<Arc<Peer>>,
+        local: (&impl AsRef<Arc<Registered>>, usize),
+        remote: (&impl AsRef<Arc<Remote>>, u64),
+        len: usize,
+        token: Option<u64>,
+    ) -> Result<()> {
+        self.copy(
+            Direction::Read,
+            peer.as_ref(),
+            (local.0.as_ref(), local.1),
+            (remote.0.as_ref(), remote.1),
+            len,
+            token,
+        )
+    }
+
+    #[inline]
+    fn copy(
+        &mut self,
+        direction: Direction,
+        peer: &Arc<Peer>,
+        (local, local_offset): (&Arc<Registered>, usize),
+        (remote, remote_offset): (&Arc<Remote>, u64),
+        len: usize,
+        token: Option<u64>,
+    ) -> Result<()> {
+        peer.check(direction, local, remote)?;
+        let range = [local_offset as i128, remote_offset.into(), len as i128];
+        let range = peer.check_range(direction, (local.memory().len(), remote.len), range)?;
+        self.check_token(token)?;
+        // SAFETY: both checks passed just above.
+        match unsafe { peer.copy_inline(direction, local, remote, &[range], len) } {
+            Some(result) => self.report(token, result.map(|()| 0)),
+            None => self.queue(peer, Simple::copy(direction, local, remote, range), token),
+        }
+        Ok(())
+    }
+
+    /// Operates on the word at an offset of `remote`.
+    #[inline]
+    pub fn atomic(
+        &mut self,
+        peer: &impl AsRef<Arc<Peer>>,
+        (remote, offset): (&impl AsRef<Arc<Remote>>, u64),
+        atomic: Atomic,
+        token: Option<u64>,
+    ) -> Result<()> {
+        let (peer, remote) = (peer.as_ref(), remote.as_ref());
+        self.check_token(token)?;
+        match peer.atomic_inline(remote, offset, &atomic)? {
+            Some(result) => self.report(token, result),
+            None => self.queue(peer, Simple::Atomic { remote: remote.clone(), offset, atomic: Some(atomic) }, token),
+        }
+        Ok(())
+    }
+
+    /// Sends a copy of `payload` to the handler of `tag`, on the peer's context with our channel.
+    pub fn send(&mut self, peer: &impl AsRef<Arc<Peer>>, tag: u8, payload: &[u8], token: Option<u64>) -> Result<()> {
+        if self.channel.is_none() {
+            return Err(Error::invalid("only a context with a channel can send; open one on both sides"));
+        }
+        if payload.len() > MAX_MESSAGE {
+            let len = payload.len();
+            return Err(Error::invalid(format!("a message of {len} bytes is over the limit of {MAX_MESSAGE}; put it")));
+        }
+        self.check_token(token)?;
+        let mut copy = self.buffer();
+        copy.extend_from_slice(payload);
+        self.queue(peer.as_ref(), Simple::Send { tag: tag.into(), payload: copy, sent: false }, token);
+        Ok(())
+    }
+
+    #[inline]
+    fn check_token(&mut self, token: Option<u64>) -> Result<()> {
+        if token.is_some() {
+            if self.callback.is_none() {
+                return Err(Error::invalid("a token needs a callback; call `on_completion` first"));
+            }
+            if self.completed.len() >= self.fabric.settings.max_operations {
+                self.progress();
+            }
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, peer: &Arc<Peer>, simple: Simple, token: Option<u64>) {
+        self.await_room(peer);
+        self.start(peer, Task::Simple(simple, token));
+    }
+
+    /// Waits for every operation that was posted before the call, and runs their callbacks. It returns the first
+    /// failure since the last flush of an operation with no token. A callback may call it.
+    #[inline]
+    pub fn flush(&mut self) -> Result<()> {
+        if !self.is_idle() || !self.completed.is_empty() || !self.ended.is_empty() {
+            self.drain();
+        }
+        self.unreported.take().map_or(Ok(()), Err)
+    }
+
+    fn drain(&mut self) {
+        let mut awaited = std::mem::take(&mut self.awaited);
+        awaited.extend(self.operations.iter().take(self.operations.len()).map(|(key, _)| self.ticket(key)));
+        for ticket in awaited.drain(..) {
+            while self.is_running(ticket) {
+                self.wait(None);
+            }
+        }
+        self.awaited = awaited;
+        if !self.completed.is_empty() || !self.ended.is_empty() {
+            self.progress();
+        }
+    }
+}

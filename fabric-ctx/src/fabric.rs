@@ -1,0 +1,169 @@
+//! What all the contexts of one engine share.
+
+use crate::{
+    Context, Peer,
+    endpoints::Endpoints,
+    mailbox::{Contents, Letter, Mailbox},
+};
+use farside_verbs_core::{Caps, Domain, Error, Result, sync::lock};
+use farside_wire::{Channel, Exports, LinkReply, LinkRequest, engine_closed};
+use slab::Slab;
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+/// The most contexts that one call opens.
+pub(crate) const MAX_CONTEXTS: usize = 1024;
+
+/// How contexts behave.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// A peer is lost once work has made no progress for this long.
+    pub timeout: Duration,
+    /// How long a wait polls in vain before it sleeps.
+    pub spin: Duration,
+    /// The most unfinished operations for one peer on one context. One more waits for room.
+    pub max_operations: usize,
+    /// Lowers every provider's [`Caps::depth`].
+    pub depth: Option<usize>,
+    /// Lowers every provider's [`Caps::max_message`].
+    pub max_message: Option<usize>,
+    /// Replaces every provider's [`Caps::links`].
+    pub links: Option<usize>,
+}
+
+/// An engine's domains, and a way to reach each of its contexts.
+pub struct Fabric {
+    pub(crate) domains: Vec<Arc<dyn Domain>>,
+    /// Each domain's capabilities under the settings.
+    pub(crate) limits: Vec<Caps>,
+    pub(crate) exports: Arc<Exports>,
+    pub(crate) settings: Settings,
+    serials: AtomicU64,
+    /// `None` once closed.
+    contexts: Mutex<Option<Slab<Entry>>>,
+}
+
+struct Entry {
+    mailbox: Arc<Mailbox>,
+    channel: Option<u32>,
+    pooled: bool,
+}
+
+impl Fabric {
+    /// A fabric of `domains`, whose atomics may run on `exports`.
+    pub fn new(domains: Vec<Arc<dyn Domain>>, exports: Arc<Exports>, settings: Settings) -> Result<Arc<Self>> {
+        for (name, value, most) in [
+            ("max_operations", Some(settings.max_operations), usize::MAX),
+            ("queue_depth", settings.depth, usize::MAX),
+            ("max_message", settings.max_message, usize::MAX),
+            ("links", settings.links, 64),
+        ] {
+            value.map(|value| check_count(name, value, most)).transpose()?;
+        }
+        let limit = |domain: &Arc<dyn Domain>| {
+            let caps = domain.caps();
+            let max_message = caps.max_message.min(settings.max_message.unwrap_or(usize::MAX));
+            let depth = caps.depth.min(settings.depth.unwrap_or(usize::MAX));
+            let links = settings.links.unwrap_or(caps.links);
+            Caps { max_message, chunk: caps.chunk.min(max_message), depth, links, ..caps.clone() }
+        };
+        let (limits, contexts) = (domains.iter().map(limit).collect(), Mutex::new(Some(Slab::new())));
+        Ok(Arc::new(Self { domains, limits, exports, settings, serials: AtomicU64::new(1), contexts }))
+    }
+
+    /// The domains.
+    pub fn domains(&self) -> &[Arc<dyn Domain>] {
+        &self.domains
+    }
+
+    /// The capabilities of each domain, under the settings.
+    #[inline]
+    pub fn limits(&self) -> &[Caps] {
+        &self.limits
+    }
+
+    /// Opens `count` contexts for a runtime to own, on a scalable endpoint where the provider has one.
+    ///
+    /// With `first_channel`, they have that channel and those after it. Such a context serves, and is served by, each
+    /// peer's context of the same channel. Without, the peers' engines serve it.
+    pub fn contexts(self: &Arc<Self>, count: usize, first_channel: Option<u32>) -> Result<Vec<Context>> {
+        check_count("contexts", count, MAX_CONTEXTS)?;
+        let endpoints = Endpoints::new(self.domains.len(), count);
+        let channel = |index| first_channel.map(|first| first.wrapping_add(index));
+        (0..count as u32).map(|index| Context::new(self, &endpoints, channel(index), false)).collect()
+    }
+
+    /// Lists a context, and returns a number that no other open one has.
+    pub(crate) fn enrol(&self, mailbox: &Arc<Mailbox>, channel: Option<u32>, pooled: bool) -> Result<usize> {
+        let mut contexts = lock(&self.contexts);
+        let contexts = contexts.as_mut().ok_or_else(engine_closed)?;
+        if let Some(channel) = channel.filter(|_| contexts.iter().any(|(_, entry)| entry.channel == channel)) {
+            return Err(Error::invalid(format!("a context has channel {channel} already; drop it, or pick another")));
+        }
+        Ok(contexts.insert(Entry { mailbox: mailbox.clone(), channel, pooled }))
+    }
+
+    pub(crate) fn leave(&self, number: usize) {
+        lock(&self.contexts).as_mut().map(|contexts| contexts.remove(number));
+    }
+
+    pub(crate) fn next_serial(&self) -> u64 {
+        // Relaxed: the count alone matters.
+        self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn tell(&self, whom: impl Fn(&Entry) -> bool, change: impl Fn(&mut Contents)) {
+        let contexts = lock(&self.contexts);
+        contexts.iter().flatten().filter(|(_, entry)| whom(entry)).for_each(|(_, entry)| entry.mailbox.post(&change));
+    }
+
+    /// Has every context look at its sessions again.
+    pub fn sessions_changed(&self) {
+        self.tell(|_| true, |contents| contents.sessions_changed = true);
+    }
+
+    /// Has each context that a runtime owns fail its operations on closed regions, before it next polls.
+    pub fn regions_closed(&self) {
+        // SeqCst: a context raises `busy` and then checks the region; we have closed the region and now check `busy`.
+        self.tell(|entry| !entry.pooled && entry.mailbox.busy.load(Ordering::SeqCst), |c| c.regions_closed = true);
+    }
+
+    /// Has each context that a runtime owns close the links that it accepted on `domain`, before it next polls.
+    pub fn reset(&self, domain: usize) {
+        let add = |contents: &mut Contents| {
+            if !contents.resets.contains(&domain) {
+                contents.resets.push(domain);
+            }
+        };
+        self.tell(|entry| entry.channel.is_some(), add);
+    }
+
+    /// Passes a link request on to the context with its channel, or tells the peer that there is none yet.
+    pub fn accept(&self, peer: Arc<Peer>, request: LinkRequest, socket: Channel) {
+        let contexts = lock(&self.contexts);
+        match contexts.iter().flatten().find(|(_, entry)| entry.channel == request.channel && !entry.pooled) {
+            Some((_, entry)) => entry.mailbox.post(|mail| mail.letters.push(Letter::Request(peer, request, socket))),
+            // If this fails, the closed socket tells the peer enough.
+            None => drop(socket.send(&LinkReply::NotYet, None)),
+        }
+    }
+
+    /// Refuses new contexts, and has the open ones fail all their work.
+    pub fn close(&self) {
+        let contexts = lock(&self.contexts).take();
+        contexts.iter().flatten().for_each(|(_, entry)| entry.mailbox.post(|contents| contents.engine_closed = true));
+    }
+}
+
+pub(crate) fn check_count(name: &str, value: usize, most: usize) -> Result<()> {
+    match value {
+        0 => Err(Error::invalid(format!("`{name}` is 0; it must be at least 1"))),
+        _ if value > most => Err(Error::invalid(format!("`{name}` is {value}; it must be at most {most}"))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,211 @@
+//! How a job writes work into the ledger.
+
+use crate::{
+    Direction, Peer, Rail, Tag,
+    lane::Lane,
+    message::{Header, Question},
+    record::{Kind, Ledger, Record},
+};
+use farside_verbs_core::{
+    Addressing, Atomic, Caps, Error, ErrorKind, MAX_CHAINED, MemoryKind, Op, Registered, Remote, RemoteKey, Result,
+    Segment, Work,
+};
+use slab::Slab;
+use std::ptr;
+
+/// A group is full at this much work, so that the provider starts on it while the next is planned.
+const GROUP_WORK: usize = 64;
+const GROUP_SEGMENTS: usize = 1024;
+
+/// The lanes that a job may choose from.
+pub struct Lanes<'a> {
+    pub(crate) peer: &'a Peer,
+    pub(crate) choices: &'a [usize],
+    pub(crate) lanes: &'a Slab<Lane>,
+    pub(crate) limits: &'a [Caps],
+    pub(crate) ledger: &'a mut Ledger,
+    pub(crate) operation: usize,
+    /// The record that the job took.
+    pub(crate) taken: &'a mut Option<usize>,
+}
+
+impl<'a> Lanes<'a> {
+    /// The peer that they lead to.
+    pub fn peer(&self) -> &'a Peer {
+        self.peer
+    }
+
+    /// Opens a group on the lane with room for which `cost`, given its bytes in flight, is least.
+    pub fn group<C: Ord>(self, cost: impl Fn(usize) -> C) -> Group<'a> {
+        let lanes = self.choices.iter().map(|key| (*key, &self.lanes[*key]));
+        let open = lanes.filter(|(_, lane)| lane.has_room(&self.limits[lane.rail.local]));
+        let (key, lane) =
+            open.min_by_key(|(_, lane)| cost(lane.bytes)).expect("a job is only asked when there is room");
+        let record = *self.taken.insert(self.ledger.take(Some(self.operation), key));
+        Group::new(self.peer, lane.rail, &self.limits[lane.rail.local], record, self.ledger)
+    }
+
+    /// Opens a group on the first lane with room.
+    pub fn first(self) -> Group<'a> {
+        self.group(|_| ())
+    }
+}
+
+/// Work that is posted together, on one lane.
+pub struct Group<'a> {
+    peer: &'a Peer,
+    rail: Rail,
+    caps: &'a Caps,
+    key: usize,
+    record: &'a mut Record,
+    /// The segments that belong to finished work.
+    used: usize,
+}
+
+/// How one lane names a pair of regions.
+#[derive(Clone, Copy)]
+pub struct Keys<'r> {
+    local: u64,
+    remote: &'r RemoteKey,
+    /// What to add to a local offset to make an address.
+    pub local_base: usize,
+    /// What to add to a remote offset.
+    pub remote_base: u64,
+}
+
+impl<'a> Group<'a> {
+    pub(crate) fn new(peer: &'a Peer, rail: Rail, caps: &'a Caps, key: usize, ledger: &'a mut Ledger) -> Self {
+        Self { peer, rail, caps, key, record: &mut ledger[key], used: 0 }
+    }
+
+    /// The limits on each piece of work.
+    pub fn caps(&self) -> &'a Caps {
+        self.caps
+    }
+
+    /// Whether it should take no more work.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        let record = &self.record;
+        record.bytes >= self.caps.chunk
+            || record.work.len() >= GROUP_WORK.min(self.caps.depth.div_ceil(2))
+            || record.segments.len() >= GROUP_SEGMENTS
+    }
+
+    /// The keys for moving bytes between two regions, unless ours is closed or this lane's devices could not take one.
+    pub fn keys<'r>(&mut self, local: &Registered, remote: &'r Remote) -> Result<Keys<'r>> {
+        local.check_open()?;
+        if local.memory().kind() != MemoryKind::Host && !self.caps.gpu_memory {
+            return Err(Error::new(ErrorKind::Unavailable, format!("{} cannot move GPU memory", self.caps.provider)));
+        }
+        let (key, remote) = (local.local_key(self.rail.local)?, self.remote_key(remote)?);
+        Ok(Keys { local: key, remote, local_base: local.memory().address(), remote_base: remote.base })
+    }
+
+    fn remote_key<'r>(&mut self, remote: &'r Remote) -> Result<&'r RemoteKey> {
+        if self.record.keys.last() != Some(&remote.software.key) {
+            self.record.keys.push(remote.software.key);
+        }
+        if self.caps.addressing != Addressing::Device {
+            return Ok(&remote.software);
+        }
+        remote.devices.get(self.rail.remote).and_then(Option::as_ref).ok_or_else(|| {
+            let (peer, provider) = (self.peer.session().label(), &self.caps.provider);
+            let text = format!("{peer} could not register that memory with {provider}; its log says why");
+            Error::new(ErrorKind::Unavailable, text)
+        })
+    }
+
+    /// Where the segments of the next piece of work go. What is there already must stay.
+    #[inline]
+    pub fn segments(&mut self) -> &mut Vec<Segment> {
+        &mut self.record.segments
+    }
+
+    /// Makes a read or write of the segments added since the last one, which are `bytes` long together.
+    ///
+    /// # Safety
+    /// The segments are within the regions of `keys` and the limits of [`Group::caps`], a read's local region is
+    /// writable, and the job holds both regions until it ends.
+    #[inline]
+    pub unsafe fn transfer(&mut self, direction: Direction, keys: Keys<'_>, bytes: usize, bulk: bool) {
+        let op = if direction == Direction::Write { Op::Write } else { Op::Read };
+        self.push(Work { bulk, local_key: keys.local, remote: keys.remote, ..self.work(op, bytes) });
+    }
+
+    #[inline]
+    fn work(&self, op: Op, bytes: usize) -> Work {
+        // `Record::seal` fills in the id and the pointer.
+        let segments = ptr::slice_from_raw_parts(ptr::null(), self.record.segments.len() - self.used);
+        let signalled = !self.caps.ordered_completions;
+        Work { id: 0, op, signalled, bulk: false, local_key: 0, remote: ptr::null(), segments, bytes }
+    }
+
+    #[inline]
+    fn push(&mut self, work: Work) {
+        self.used = self.record.segments.len();
+        self.record.bytes += work.bytes;
+        self.record.work.push(work);
+    }
+
+    /// Whether a message may be added: the group is empty, or is one write that the provider can chain it to.
+    pub fn takes_message(&self) -> bool {
+        match &self.record.work[..] {
+            [] => true,
+            [write] => self.caps.chained_sends && write.op == Op::Write && write.bytes <= MAX_CHAINED,
+            _ => false,
+        }
+    }
+
+    /// Ends a group that [takes a message](Group::takes_message) with one of up to [`MAX_MESSAGE`](crate::MAX_MESSAGE).
+    pub fn message(mut self, tag: Tag, payload: &[u8]) {
+        assert!(self.takes_message() && payload.len() <= crate::MAX_MESSAGE);
+        self.record.kind = if tag == Tag::QUESTION { Kind::Question } else { Kind::Message };
+        if let ([write], Ok(value)) = (&mut self.record.work[..], payload.try_into())
+            && tag == Tag::IMMEDIATE
+            && self.caps.immediates
+        {
+            write.op = Op::WriteImmediate(u32::from_le_bytes(value));
+            return;
+        }
+        let mut rest = payload;
+        loop {
+            let piece;
+            (piece, rest) = rest.split_at(rest.len().min(self.caps.max_send - size_of::<Header>()));
+            let header = Header { tag, more: (!rest.is_empty()).into(), sequence: 0 };
+            let chained = self.record.work.last().is_some_and(|work| work.op == Op::Write);
+            let len = size_of::<Header>() + piece.len();
+            self.record.payload.extend_from_slice(bytemuck::bytes_of(&header));
+            self.record.payload.extend_from_slice(piece);
+            self.record.segments.push(Segment { local: 0, remote: 0, len });
+            self.push(self.work(Op::Send { chained }, len));
+            if rest.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Makes an empty group one atomic, which runs at the owner if the provider lacks it.
+    ///
+    /// # Safety
+    /// [`Peer::check_atomic`] passed, and the job holds `remote` until it ends.
+    pub unsafe fn atomic(mut self, remote: &Remote, offset: u64, atomic: Atomic) -> Result<()> {
+        if !self.caps.atomics.includes(&atomic) {
+            let RemoteKey { key, part, .. } = remote.software;
+            self.encoded(Tag::QUESTION, |record| Question { record, key, part, offset, atomic });
+            return Ok(());
+        }
+        let (key, len) = (self.remote_key(remote)?, atomic.width.bytes());
+        self.record.kind = Kind::Atomic;
+        self.record.segments.push(Segment { local: 0, remote: key.base.wrapping_add(offset), len });
+        self.push(Work { remote: key, ..self.work(Op::Atomic(atomic), len) });
+        Ok(())
+    }
+
+    /// Sends what `message` makes of this record's key.
+    pub(crate) fn encoded<T: serde::Serialize>(self, tag: Tag, message: impl FnOnce(usize) -> T) {
+        let mut buffer = [0; 80];
+        let payload = postcard::to_slice(&message(self.key), &mut buffer).expect("questions and answers are short");
+        self.message(tag, payload);
+    }
+}

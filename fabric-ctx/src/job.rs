@@ -1,0 +1,34 @@
+//! What a context needs from an operation.
+
+use crate::Lanes;
+use farside_verbs_core::Result;
+
+/// An operation that produces its work a group at a time. The context holds it until all that work has retired, so
+/// whatever the job holds stays alive for as long as a provider may touch it.
+pub trait Job: Send {
+    /// What it would post next. `idle` says that none of its work is in flight.
+    fn want(&self, idle: bool) -> Want;
+
+    /// Fills one group on a lane of the kind that it wants; one has room. Only a job that wants [`Want::Message`] may
+    /// fill none, which holds up the messages behind it until it is asked again.
+    fn fill(&mut self, lanes: Lanes<'_>) -> Result<()>;
+
+    /// Fails if local memory that it needs has been closed.
+    fn check(&self) -> Result<()>;
+
+    /// Takes the outcome: an atomic's old value, or 0. None of its work is in flight, and no lock is held.
+    fn end(self: Box<Self>, result: Result<u64>);
+}
+
+/// What a [`Job`] would post next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// A share of a large transfer, on a bulk lane.
+    Bulk,
+    /// Something small, on the express lane, which large transfers never hold up.
+    Express,
+    /// A message, on the express lane. Messages keep their order.
+    Message,
+    /// Nothing while its work is in flight. If none is, the job is done.
+    Nothing,
+}

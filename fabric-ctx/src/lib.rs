@@ -1,0 +1,28 @@
+//! Contexts: queues with their freelists and ledger, which carry operations to their end on any provider.
+//!
+//! An *operation* is a [`Job`] for one [`Peer`]. It fills [`Group`]s of work, which wait on a *lane* for send-queue
+//! credit and stay in the ledger until they retire. A lane outlives its provider's links: when one breaks, the lane
+//! fences it, connects another, and repeats what is safe to repeat.
+//!
+//! A runtime owns a [`Context`] and drives it. Everyone else shares a [`Pool`].
+
+mod context;
+mod endpoints;
+mod fabric;
+mod group;
+mod job;
+mod lane;
+mod mailbox;
+mod message;
+mod peer;
+mod pool;
+mod record;
+mod simple;
+
+pub use context::{Context, Ticket};
+pub use fabric::{Fabric, Settings};
+pub use group::{Group, Keys, Lanes};
+pub use job::{Job, Want};
+pub use message::{MAX_MESSAGE, Message, Tag};
+pub use peer::{Direction, MAX_INLINE, Peer, Rail};
+pub use pool::{Pool, Selection, Shared, Watched};

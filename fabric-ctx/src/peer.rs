@@ -1,0 +1,195 @@
+//! A peer as a context sees it, and the checks that every operation on it starts with.
+
+use farside_verbs_core::{
+    Atomic, EngineId, Error, Mapping, MemoryKind, Registered, Remote, RemoteState, Result, Segment,
+    copy::{self, Block, Destination},
+};
+use farside_wire::Session;
+use std::{fmt, sync::Arc};
+
+/// Up to this many bytes of mapped memory are copied by the caller, with no queue in between.
+pub const MAX_INLINE: usize = 32 << 10;
+
+/// A session and the rails that lead to its other end.
+pub struct Peer {
+    session: Arc<Session>,
+    /// Our own engine.
+    engine: EngineId,
+    rails: Vec<Rail>,
+}
+
+/// One of our domains and one of a peer's that reach each other, as indices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rail {
+    /// Ours.
+    pub local: usize,
+    /// The peer's.
+    pub remote: usize,
+}
+
+/// Which way bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer to us.
+    Read,
+    /// From us to the peer.
+    Write,
+}
+
+impl fmt::Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Read { "read" } else { "write" })
+    }
+}
+
+impl Peer {
+    /// `session`, of our `engine`, over `rails`: at least one, all of one provider, the best first.
+    pub fn new(session: Arc<Session>, engine: EngineId, rails: Vec<Rail>) -> Self {
+        assert!(!rails.is_empty());
+        Self { session, engine, rails }
+    }
+
+    /// The session.
+    #[inline]
+    pub fn session(&self) -> &Arc<Session> {
+        &self.session
+    }
+
+    /// The rails.
+    #[inline]
+    pub fn rails(&self) -> &[Rail] {
+        &self.rails
+    }
+
+    /// Checks that bytes may move between the two regions in that direction.
+    #[inline]
+    pub fn check(&self, direction: Direction, local: &Registered, remote: &Remote) -> Result<()> {
+        if local.engine() != self.engine {
+            return Err(Error::invalid("the local region belongs to another engine; register it with this one"));
+        }
+        local.check_open()?;
+        if direction == Direction::Read && !local.memory().is_writable() {
+            return Err(Error::invalid("cannot read into a local region that is read-only"));
+        }
+        self.check_remote(remote, direction == Direction::Write)
+    }
+
+    #[inline]
+    fn check_remote(&self, remote: &Remote, writing: bool) -> Result<()> {
+        if remote.engine != self.session.hello().engine {
+            return Err(self.invalid("the remote region does not belong to"));
+        }
+        if writing && !remote.writable {
+            return Err(self.invalid("cannot change a read-only region of"));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn invalid(&self, text: impl fmt::Display) -> Error {
+        Error::invalid(format!("{text} {}", self.session.label()))
+    }
+
+    /// Checks one range of each region, and returns it with offsets for addresses.
+    #[inline]
+    pub fn check_range(&self, direction: Direction, sizes: (usize, u64), range: [i128; 3]) -> Result<Segment> {
+        let [local, remote, len] = range;
+        if (local | remote | len) < 0 || local + len > sizes.0 as i128 || remote + len > sizes.1.into() {
+            return Err(self.bad_range(direction, sizes, range));
+        }
+        Ok(Segment { local: local as usize, remote: remote as u64, len: len as usize })
+    }
+
+    #[cold]
+    fn bad_range(&self, direction: Direction, sizes: (usize, u64), [local, remote, len]: [i128; 3]) -> Error {
+        let what = format!("{direction} of {len} bytes");
+        Error::invalid(if (local | remote | len) < 0 {
+            format!("{what} at local offset {local} and remote offset {remote}: none of them may be negative")
+        } else if local + len > sizes.0 as i128 {
+            format!("{what} at local offset {local} overruns the local region ({} bytes)", sizes.0)
+        } else {
+            format!(
+                "{what} at remote offset {remote} overruns the region of {} ({} bytes)",
+                self.session.label(),
+                sizes.1
+            )
+        })
+    }
+
+    /// Checks that `atomic` may operate on the word at `offset`.
+    #[inline]
+    pub fn check_atomic(&self, remote: &Remote, offset: u64, atomic: &Atomic) -> Result<()> {
+        self.check_remote(remote, true)?;
+        let (width, len) = (atomic.width.bytes() as u64, remote.len);
+        if offset > len || width > len - offset {
+            return Err(self.invalid(format_args!(
+                "atomic of {width} bytes at offset {offset} overruns the {len}-byte region of"
+            )));
+        }
+        let past = offset.wrapping_add(remote.misalignment.into()) & (width - 1);
+        if past != 0 {
+            return Err(self.invalid(format_args!(
+                "atomic at offset {offset} is {past} bytes past a multiple of {width} in the memory of"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The mapping of `remote`, if it has one and the peer is not known to be lost.
+    #[inline]
+    fn mapping<'a>(&self, remote: &'a Remote) -> Option<&'a Mapping> {
+        remote.software.mapping.as_ref().filter(|_| self.session.is_up())
+    }
+
+    #[inline]
+    fn through<T>(&self, mapping: &Mapping, access: impl FnOnce(*mut u8) -> T) -> Result<T> {
+        if !mapping.live().is_up() {
+            return Err(self.session.stale());
+        }
+        let value = access(mapping.as_ptr());
+        if mapping.live().confirm() { Ok(value) } else { Err(self.session.stale().with_remote(RemoteState::Unknown)) }
+    }
+
+    /// Copies `ranges`, which are `bytes` long together, on the spot. It is `None` if they need a queue.
+    ///
+    /// # Safety
+    /// [`Peer::check`] passed, and each of `ranges` came from [`Peer::check_range`] for these regions.
+    #[inline]
+    pub unsafe fn copy_inline(
+        &self,
+        direction: Direction,
+        local: &Registered,
+        remote: &Remote,
+        ranges: &[Segment],
+        bytes: usize,
+    ) -> Option<Result<()>> {
+        let memory = local.memory();
+        let mapping = self.mapping(remote).filter(|_| bytes <= MAX_INLINE && memory.kind() == MemoryKind::Host)?;
+        Some(self.through(mapping, |far| {
+            let block = |index: usize| {
+                let Segment { local, remote, len } = ranges[index];
+                let (near, far) = (memory.as_ptr().wrapping_add(local), far.wrapping_add(remote as usize));
+                let (from, to) = if direction == Direction::Write { (near, far) } else { (far, near) };
+                Block { from, to, len }
+            };
+            // SAFETY: the caller's checks, and a mapping is as long as its remote region.
+            unsafe {
+                match ranges.len() {
+                    1 => copy::bytes(block(0).from, block(0).to, block(0).len),
+                    count => copy::blocks(count, block, Destination::Cached),
+                }
+            }
+        }))
+    }
+
+    /// Checks `atomic`, and carries it out on the spot. The value is `None` if it needs a queue.
+    #[inline]
+    pub fn atomic_inline(&self, remote: &Remote, offset: u64, atomic: &Atomic) -> Result<Option<Result<u64>>> {
+        self.check_atomic(remote, offset, atomic)?;
+        Ok(self.mapping(remote).map(|mapping| {
+            // SAFETY: the word is within the remote region, and so within its mapping.
+            let old = self.through(mapping, |far| unsafe { atomic.apply(far.add(offset as usize)) })?;
+            old.ok_or_else(|| self.invalid("the atomic is misaligned in the memory of"))
+        }))
+    }
+}

@@ -1,0 +1,250 @@
+//! One context of a pool: callers drive it while they wait, and a progress thread drives it when they do not.
+//!
+//! Only the thread ever sleeps on the context's descriptor. While callers come and go it naps instead, so that a loop
+//! of submits and waits pays for no wake-up, and work that is left alone is taken over within one nap.
+
+use crate::{
+    Context, Job, Peer, Ticket,
+    context::Ended,
+    mailbox::{Mailbox, WAKE},
+};
+use farside_verbs_core::{Result, sync::lock};
+use farside_wire::{Bell, Readiness, engine_closed, spawn};
+use smallvec::SmallVec;
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle, Thread},
+    time::{Duration, Instant},
+};
+
+const NAP: Duration = Duration::from_micros(500);
+/// A spinning thread offers its core to others after this long.
+const SELFISH: Duration = Duration::from_micros(3);
+
+/// A context behind a lock, with its progress thread.
+///
+/// Its atomics are relaxed: they only say who had best drive, the lock guards the state, and a nap ends by itself.
+pub struct Shared {
+    /// `None` once closed.
+    context: Mutex<Option<Context>>,
+    pub(crate) mailbox: Arc<Mailbox>,
+    /// Trades places with the context's list of ended jobs.
+    spare: Mutex<Ended>,
+    /// Wakes the thread. Only the thread silences it, so no caller can swallow a wake-up.
+    alarm: Bell,
+    spin: Duration,
+    /// Peers wait on this context, so its thread never naps unless a caller is driving.
+    serves: bool,
+    /// The thread sleeps on the descriptor. It changes under the lock.
+    asleep: AtomicBool,
+    /// The callers that are driving.
+    drivers: AtomicUsize,
+    /// A caller has driven since the thread last looked.
+    visited: AtomicBool,
+    /// Somebody relies on the thread for work that is under way.
+    relied_on: AtomicBool,
+    thread: OnceLock<Thread>,
+    handle: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Shared {
+    pub(crate) fn start(context: Context, spin: Duration, serves: bool) -> Result<Arc<Self>> {
+        let (asleep, drivers, visited, relied_on, thread, handle, spare) = Default::default();
+        let alarm = Bell::new()?;
+        context.mailbox.poller.add(&alarm, WAKE, Readiness::Readable)?;
+        let (mailbox, context) = (context.mailbox.clone(), Mutex::new(Some(context)));
+        let shared = Arc::new(Self {
+            context,
+            mailbox,
+            spare,
+            alarm,
+            spin,
+            serves,
+            asleep,
+            drivers,
+            visited,
+            relied_on,
+            thread,
+            handle,
+        });
+        let driven = shared.clone();
+        let handle = spawn(if serves { "farside-serve" } else { "farside-progress" }, move || driven.run())?;
+        shared.thread.get_or_init(|| handle.thread().clone());
+        *lock(&shared.handle) = Some(handle);
+        Ok(shared)
+    }
+
+    /// Runs `call` on the context, unless that is closed.
+    pub fn with<T>(&self, call: impl FnOnce(&mut Context) -> T) -> Option<T> {
+        self.locked(lock(&self.context), call)
+    }
+
+    fn locked<T>(&self, mut guard: MutexGuard<'_, Option<Context>>, call: impl FnOnce(&mut Context) -> T) -> Option<T> {
+        let context = guard.as_mut()?;
+        let value = call(context);
+        context.dispatch();
+        let wake = !context.armed && self.asleep.load(Relaxed) && self.asleep.swap(false, Relaxed);
+        let spare = || std::mem::take(&mut *lock(&self.spare));
+        let ended = (!context.ended.is_empty()).then(|| std::mem::replace(&mut context.ended, spare()));
+        drop(guard);
+        if wake {
+            self.alarm.ring();
+        }
+        // Jobs end outside the lock, because their ends may post again.
+        if let Some(mut ended) = ended {
+            ended.drain(..).for_each(|(job, result)| job.end(result));
+            *lock(&self.spare) = ended;
+        }
+        Some(value)
+    }
+
+    /// Starts `job`, and gets its first work under way. If `peer` has its fill of operations, it waits for room.
+    pub fn submit(&self, peer: &Arc<Peer>, job: Box<dyn Job>) -> Option<Ticket> {
+        self.visited.store(true, Relaxed);
+        let mut job = Some(job);
+        let mut pause = Duration::from_micros(10);
+        loop {
+            let step = self.with(|context| {
+                let ticket = job.take_if(|_| context.has_room(peer)).map(|job| context.submit(peer, job));
+                (ticket, context.advance())
+            });
+            match step {
+                Some((Some(ticket), _)) => return Some(ticket),
+                Some((None, true)) => {}
+                Some((None, false)) => {
+                    self.hand_over();
+                    thread::sleep(pause);
+                    pause = (2 * pause).min(Duration::from_millis(10));
+                }
+                None => return job.map(|job| job.end(Err(engine_closed()))).and(None),
+            }
+        }
+    }
+
+    /// Advances once, unless another thread is at it. Returns whether anything moved.
+    fn try_advance(&self) -> bool {
+        self.context.try_lock().is_ok_and(|guard| self.locked(guard, Context::advance) == Some(true))
+    }
+
+    /// Takes in whatever has reached the context by now, without disturbing a thread that sleeps on nothing.
+    pub fn poll(&self) {
+        self.with(|context| {
+            if !context.armed || self.mailbox.poller.sleep(Some(Duration::ZERO)) {
+                context.advance();
+            }
+        });
+    }
+
+    /// Has the thread drive from now on, because somebody is about to sleep until its work ends.
+    pub fn hand_over(&self) {
+        self.relied_on.store(true, Relaxed);
+        self.unpark();
+    }
+
+    fn unpark(&self) {
+        self.thread.get().into_iter().for_each(Thread::unpark);
+    }
+
+    fn run(&self) {
+        let mut active = None;
+        loop {
+            if self.drivers.load(Relaxed) > 0 {
+                active = None;
+                thread::park_timeout(NAP);
+                continue;
+            }
+            let Some((moved, idle)) = self.with(|context| (context.advance(), context.is_idle())) else { return };
+            if idle && !self.serves {
+                self.relied_on.store(false, Relaxed);
+                active = None;
+            } else if moved {
+                active = Some(Instant::now());
+            }
+            if moved {
+                continue;
+            }
+            if let Some(spun) = active.map(|since| since.elapsed()).filter(|spun| *spun < self.spin) {
+                relax(spun);
+            } else if !self.serves && !self.relied_on.load(Relaxed) && self.visited.swap(false, Relaxed) {
+                thread::park_timeout(NAP);
+            } else {
+                self.sleep();
+            }
+        }
+    }
+
+    fn sleep(&self) {
+        let mut guard = lock(&self.context);
+        let Some(context) = guard.as_mut() else { return };
+        let limit = context.arm();
+        if limit != Some(Duration::ZERO) {
+            // Whoever drives a serving context next may leave again without a word: a nap is soon enough.
+            self.relied_on.fetch_and(!self.serves, Relaxed);
+            self.asleep.store(true, Relaxed);
+            drop(guard);
+            self.mailbox.poller.sleep(limit);
+            self.asleep.store(false, Relaxed);
+            self.alarm.silence();
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        self.with(Context::shut_down);
+        let context = lock(&self.context).take();
+        drop(context);
+        self.alarm.ring();
+        self.unpark();
+        // A job's end can drop the last handle to an engine, on the thread itself.
+        let handle = lock(&self.handle).take();
+        if let Some(handle) = handle.filter(|handle| handle.thread().id() != thread::current().id()) {
+            let _ = handle.join();
+        }
+    }
+}
+
+/// Drives `contexts` on the calling thread until `done`, and returns true; or until `deadline`, or until nothing has
+/// moved for a while, and returns false. Their threads then drive, and the caller may sleep.
+pub(crate) fn drive<'a>(
+    contexts: impl Iterator<Item = &'a Arc<Shared>>,
+    deadline: Option<Instant>,
+    mut done: impl FnMut() -> bool,
+) -> bool {
+    let contexts: SmallVec<[&Arc<Shared>; 12]> = contexts.collect();
+    for shared in &contexts {
+        shared.drivers.fetch_add(1, Relaxed);
+    }
+    let spin = contexts.first().map_or(Duration::ZERO, |shared| shared.spin);
+    let mut active = Instant::now();
+    let finished = loop {
+        let moved = contexts.iter().fold(false, |moved, shared| shared.try_advance() | moved);
+        if done() {
+            break true;
+        }
+        let now = Instant::now();
+        active = if moved { now } else { active };
+        if now - active >= spin || deadline.is_some_and(|deadline| now >= deadline) {
+            break false;
+        }
+        if !moved {
+            relax(now - active);
+        }
+    };
+    for shared in contexts {
+        shared.visited.store(true, Relaxed);
+        let last = shared.drivers.fetch_sub(1, Relaxed) == 1;
+        if !finished {
+            shared.hand_over();
+        } else if last && shared.relied_on.load(Relaxed) {
+            shared.unpark();
+        }
+    }
+    finished
+}
+
+/// One step of a spin that has lasted `spun`.
+pub(crate) fn relax(spun: Duration) {
+    if spun < SELFISH { std::hint::spin_loop() } else { thread::yield_now() }
+}
