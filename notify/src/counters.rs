@@ -1,0 +1,151 @@
+//! Counters that fire after a number of arrivals, from any peers and in any order.
+
+use crate::cost;
+use farside_fabric_ctx::{Shared, Watched};
+use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
+use farside_wire::{Session, engine_closed};
+use rustc_hash::FxHashMap;
+use std::{
+    collections::hash_map::Entry,
+    sync::{Arc, Mutex},
+    task::{Poll, Waker},
+    time::Duration,
+};
+
+const ARRIVAL: usize = size_of::<u32>();
+
+/// An engine's counters, by id.
+#[derive(Default)]
+pub struct Counters(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    slots: FxHashMap<u32, Slot>,
+    closed: bool,
+}
+
+enum Slot {
+    /// Arrivals that no counter has claimed. The first keeps its sender's credit, which bounds how many of these
+    /// there can be.
+    Early {
+        arrivals: u64,
+        first: Arc<Session>,
+    },
+    Awaited(Arc<Watched<Progress>>),
+}
+
+#[derive(Default)]
+struct Progress {
+    missing: u64,
+    closed: bool,
+}
+
+impl Progress {
+    fn outcome(&mut self) -> Option<Result<()>> {
+        if self.missing == 0 { Some(Ok(())) } else { self.closed.then(|| Err(engine_closed())) }
+    }
+}
+
+/// Fires once its arrivals have come. Dropping it before then discards those that it has had.
+pub struct Counter {
+    counters: Arc<Counters>,
+    id: u32,
+    expected: u64,
+    progress: Arc<Watched<Progress>>,
+}
+
+impl Counters {
+    /// A counter for the next `expected` arrivals with `id`, starting with any that came early.
+    pub fn expect(self: &Arc<Self>, id: u32, expected: u64) -> Result<Counter> {
+        let mut table = lock(&self.0);
+        let (mut missing, mut creditor) = (expected, None);
+        if table.closed {
+            return Err(engine_closed());
+        }
+        match table.slots.get_mut(&id) {
+            Some(Slot::Awaited(_)) => {
+                return Err(Error::invalid(format!("counter {id} has yet to fire; drop it, or use another id")));
+            }
+            Some(Slot::Early { arrivals, .. }) if *arrivals > expected => {
+                (*arrivals, missing) = (*arrivals - expected, 0)
+            }
+            Some(Slot::Early { arrivals, first }) => {
+                (missing, creditor) = (expected - *arrivals, Some(first.clone()));
+                table.slots.remove(&id);
+            }
+            None => {}
+        }
+        let progress = Arc::<Watched<Progress>>::default();
+        progress.with(|progress| progress.missing = missing);
+        table.slots.extend((missing > 0).then(|| (id, Slot::Awaited(progress.clone()))));
+        drop(table);
+        creditor.inspect(|session| session.consume(cost(ARRIVAL)));
+        Ok(Counter { counters: self.clone(), id, expected, progress })
+    }
+
+    pub(crate) fn arrive(&self, id: u32, session: &Arc<Session>) {
+        let fired = match lock(&self.0).slots.entry(id) {
+            Entry::Vacant(entry) => {
+                entry.insert(Slot::Early { arrivals: 1, first: session.clone() });
+                return;
+            }
+            Entry::Occupied(mut entry) => match entry.get_mut() {
+                Slot::Early { arrivals, .. } => {
+                    *arrivals += 1;
+                    None
+                }
+                Slot::Awaited(progress) => {
+                    let missing = progress.with(|progress| {
+                        progress.missing -= 1;
+                        progress.missing
+                    });
+                    (missing == 0).then(|| entry.remove())
+                }
+            },
+        };
+        if let Some(Slot::Awaited(progress)) = fired {
+            progress.update(|_| ());
+        }
+        session.consume(cost(ARRIVAL));
+    }
+
+    /// Fails the counters that have yet to fire.
+    pub fn close(&self) {
+        let table = std::mem::replace(&mut *lock(&self.0), Table { slots: FxHashMap::default(), closed: true });
+        for slot in table.slots.into_values() {
+            if let Slot::Awaited(progress) = slot {
+                progress.update(|progress| progress.closed = true);
+            }
+        }
+    }
+}
+
+impl Counter {
+    /// How many of its arrivals have come.
+    pub fn arrived(&self) -> u64 {
+        self.expected - self.progress.with(|progress| progress.missing)
+    }
+
+    /// Waits until it fires, or for `timeout`. The caller helps to drive `contexts` meanwhile.
+    pub fn wait<'a>(&self, contexts: impl Iterator<Item = &'a Arc<Shared>>, timeout: Option<Duration>) -> Result<()> {
+        self.progress.wait(contexts, timeout, Progress::outcome).unwrap_or_else(|| {
+            let text = format!("counter {} has had {} of {} arrivals so far", self.id, self.arrived(), self.expected);
+            Err(Error::new(ErrorKind::Timeout, text))
+        })
+    }
+
+    /// As [`Counter::wait`], for a task.
+    pub fn poll<'a>(&self, contexts: impl Iterator<Item = &'a Arc<Shared>>, waker: &Waker) -> Poll<Result<()>> {
+        self.progress.poll(contexts, waker, Progress::outcome)
+    }
+}
+
+impl Drop for Counter {
+    fn drop(&mut self) {
+        if let Entry::Occupied(entry) = lock(&self.counters.0).slots.entry(self.id)
+            && matches!(entry.get(), Slot::Awaited(progress) if Arc::ptr_eq(progress, &self.progress))
+        {
+            entry.remove();
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! What a peer hears once a transfer's data has arrived: a payload, a 32-bit immediate, or one count of a counter.
+//!
+//! All three are messages of `farside-fabric-ctx`, which delivers each at most once. A sender waits while the peer
+//! holds [`Credit::WINDOW`](farside_wire::Credit::WINDOW) bytes of its unread, so a slow reader loses nothing.
+
+mod counters;
+mod inbox;
+mod outgoing;
+
+pub use counters::{Counter, Counters};
+pub use inbox::{Inbox, Note, Payload};
+pub use outgoing::{MAX_PAYLOAD, Notify, Outgoing};
+
+use farside_fabric_ctx::{Context, Message, Tag};
+use farside_verbs_core::{Error, ErrorKind};
+use std::sync::Arc;
+
+/// Has `context` deliver what peers send to `inbox` and `counters`.
+pub fn equip(context: &mut Context, inbox: &Arc<Inbox>, counters: &Arc<Counters>) {
+    for tag in [Tag::NOTIFICATION, Tag::IMMEDIATE, Tag::COUNT] {
+        let (inbox, counters) = (inbox.clone(), counters.clone());
+        context.on_message(tag, move |_, message| {
+            if let Err(why) = receive(message, &inbox, &counters) {
+                let session = message.peer.session();
+                session.lose(Error::new(ErrorKind::Protocol, format!("dropped {}: it sent {why}", session.label())));
+            }
+        });
+    }
+}
+
+fn receive(
+    Message { peer, tag, payload }: Message<'_>,
+    inbox: &Inbox,
+    counters: &Counters,
+) -> Result<(), &'static str> {
+    let value = (tag != Tag::NOTIFICATION).then(|| payload.try_into().map(u32::from_le_bytes));
+    let value = value.transpose().or(Err("an immediate that is not 4 bytes"))?;
+    if !peer.session().credit().try_hold(cost(payload.len())) {
+        return Err("more notifications than it had credit for");
+    }
+    match value {
+        Some(id) if tag == Tag::COUNT => counters.arrive(id, peer.session()),
+        immediate => inbox.push(Note { peer: peer.clone(), payload: payload.into(), immediate }),
+    }
+    Ok(())
+}
+
+/// The credit that a message of `len` bytes takes, with the memory that holds it.
+fn cost(len: usize) -> u64 {
+    len as u64 + 64
+}

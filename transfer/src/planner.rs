@@ -1,0 +1,57 @@
+//! Cuts a batch's entries into pieces of work that a provider can take. It is pure, and can stop and go on anywhere.
+
+use farside_fabric_ctx::Direction;
+use farside_verbs_core::{Caps, Segment};
+
+/// The most that one piece of work may have. None is 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub bytes: usize,
+    pub segments: usize,
+    pub remote_ranges: usize,
+}
+
+impl Limits {
+    pub fn new(caps: &Caps, direction: Direction) -> Self {
+        let segments = if direction == Direction::Read { caps.max_read_segments } else { caps.max_write_segments };
+        Self { bytes: caps.chunk, segments, remote_ranges: caps.max_remote_ranges }
+    }
+}
+
+/// A place in a list of entries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    pub entry: usize,
+    /// The bytes of that entry which are planned.
+    within: usize,
+}
+
+impl Cursor {
+    /// Appends the segments of the next piece of work to `out`, with `bases` added to their local and remote offsets,
+    /// and returns their bytes. That is 0 only at the end of `entries`.
+    #[inline]
+    pub fn next(&mut self, entries: &[Segment], limits: Limits, bases: (usize, u64), out: &mut Vec<Segment>) -> usize {
+        let (mut bytes, mut ranges, mut remote_end) = (0, 0, None);
+        for entry in entries[self.entry..].iter().take(limits.segments) {
+            let (remote, rest) = (entry.remote + self.within as u64, entry.len - self.within);
+            ranges += usize::from(remote_end != Some(remote));
+            // An entry is cut only if no piece of work could take it whole.
+            let room = limits.bytes - bytes;
+            if ranges > limits.remote_ranges || (rest > room && (rest <= limits.bytes || room == 0)) {
+                break;
+            }
+            let len = rest.min(room);
+            out.push(Segment { local: bases.0 + entry.local + self.within, remote: bases.1.wrapping_add(remote), len });
+            (bytes, remote_end) = (bytes + len, Some(remote + len as u64));
+            if len < rest {
+                self.within += len;
+                break;
+            }
+            (self.entry, self.within) = (self.entry + 1, 0);
+        }
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests;
