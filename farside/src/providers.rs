@@ -39,6 +39,8 @@ const PROVIDERS: &[Provider] = &[
     provider!("shm", false, |request| {
         Ok(vec![Arc::new(farside_shm::Shm::new(request.exports.clone(), request.builder.copy_threads)?)])
     }),
+    provider!("verbs", true, |request| farside_verbs::open(request.wanted)),
+    provider!("ofi", true, |request| farside_ofi::open(request.wanted)),
     provider!("tcp", false, |request| {
         // One connection is received by one core, so more pay only where there are cores to spare.
         Ok(vec![Arc::new(farside_tcp::Tcp::new(request.exports.clone(), (request.builder.cores / 4).clamp(1, 4)))])

@@ -1,0 +1,1 @@
+//! Farside for C and C++.

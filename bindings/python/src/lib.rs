@@ -1,0 +1,1 @@
+//! Farside for Python.

@@ -1,0 +1,3 @@
+//! Farside's chores.
+
+fn main() {}
