@@ -177,7 +177,7 @@ impl Context {
     }
 
     /// One round of everything that runs no user code.
-    fn step(&mut self) -> bool {
+    pub(crate) fn step(&mut self) -> bool {
         self.armed = false;
         let mut moved = self.mailbox.is_flagged();
         if moved {

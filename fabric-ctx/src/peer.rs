@@ -91,17 +91,17 @@ impl Peer {
     }
 
     /// Checks one range of each region, and returns it with offsets for addresses.
-    #[inline]
+    #[inline(always)]
     pub fn check_range(&self, direction: Direction, sizes: (usize, u64), range: [i128; 3]) -> Result<Segment> {
         let [local, remote, len] = range;
         if (local | remote | len) < 0 || local + len > sizes.0 as i128 || remote + len > sizes.1.into() {
-            return Err(self.bad_range(direction, sizes, range));
+            return Err(self.bad_range(direction, sizes, local, remote, len));
         }
         Ok(Segment { local: local as usize, remote: remote as u64, len: len as usize })
     }
 
     #[cold]
-    fn bad_range(&self, direction: Direction, sizes: (usize, u64), [local, remote, len]: [i128; 3]) -> Error {
+    fn bad_range(&self, direction: Direction, sizes: (usize, u64), local: i128, remote: i128, len: i128) -> Error {
         let what = format!("{direction} of {len} bytes");
         Error::invalid(if (local | remote | len) < 0 {
             format!("{what} at local offset {local} and remote offset {remote}: none of them may be negative")

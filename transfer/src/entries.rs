@@ -26,13 +26,20 @@ impl Entries {
             let next = entry(index)?;
             bytes = bytes.saturating_add(next.len);
             if next.len > 0 && !join(&mut run, &next) {
-                self.list.extend((run.len > 0).then_some(run));
+                self.keep(run);
                 run = next;
             }
         }
-        self.list.extend((run.len > 0).then_some(run));
+        self.keep(run);
         self.bytes = bytes;
         Ok(())
+    }
+
+    #[inline]
+    fn keep(&mut self, run: Segment) {
+        if run.len > 0 {
+            self.list.push(run);
+        }
     }
 
     /// Sorts by remote offset and merges again, if the ranges that this is likely to save cost more than the sort.

@@ -10,7 +10,7 @@ pub trait Numbers {
     /// The length of the list; `None` for a single number.
     fn count(&self) -> Option<usize>;
 
-    /// The number for entry `index`. Each is read once, and then checked.
+    /// The number for entry `index`. What is used is what was checked, even if the list is changing.
     fn at(&self, index: usize) -> i128;
 }
 

@@ -31,24 +31,36 @@ impl Cursor {
     /// and returns their bytes. That is 0 only at the end of `entries`.
     #[inline]
     pub fn next(&mut self, entries: &[Segment], limits: Limits, bases: (usize, u64), out: &mut Vec<Segment>) -> usize {
-        let (mut bytes, mut ranges, mut remote_end) = (0, 0, None);
-        for entry in entries[self.entry..].iter().take(limits.segments) {
-            let (remote, rest) = (entry.remote + self.within as u64, entry.len - self.within);
-            ranges += usize::from(remote_end != Some(remote));
-            // An entry is cut only if no piece of work could take it whole.
-            let room = limits.bytes - bytes;
-            if ranges > limits.remote_ranges || (rest > room && (rest <= limits.bytes || room == 0)) {
-                break;
+        let place = |entry: &Segment| Segment {
+            local: bases.0 + entry.local,
+            remote: bases.1.wrapping_add(entry.remote),
+            len: entry.len,
+        };
+        let rest = &entries[self.entry..];
+        // An entry is cut only if no piece of work could take it whole.
+        if let Some(long) = rest.first().filter(|entry| entry.len > limits.bytes) {
+            let len = limits.bytes.min(long.len - self.within);
+            out.push(place(&Segment {
+                local: long.local + self.within,
+                remote: long.remote + self.within as u64,
+                len,
+            }));
+            self.within += len;
+            if self.within == long.len {
+                (self.entry, self.within) = (self.entry + 1, 0);
             }
-            let len = rest.min(room);
-            out.push(Segment { local: bases.0 + entry.local + self.within, remote: bases.1.wrapping_add(remote), len });
-            (bytes, remote_end) = (bytes + len, Some(remote + len as u64));
-            if len < rest {
-                self.within += len;
-                break;
-            }
-            (self.entry, self.within) = (self.entry + 1, 0);
+            return len;
         }
+        let (mut count, mut bytes, mut ranges, mut remote_end) = (0, 0, 0, None);
+        for entry in &rest[..rest.len().min(limits.segments)] {
+            ranges += usize::from(remote_end != Some(entry.remote));
+            if ranges > limits.remote_ranges || entry.len > limits.bytes - bytes {
+                break;
+            }
+            (count, bytes, remote_end) = (count + 1, bytes + entry.len, Some(entry.remote + entry.len as u64));
+        }
+        out.extend(rest[..count].iter().map(place));
+        self.entry += count;
         bytes
     }
 }

@@ -109,19 +109,16 @@ impl Transfers {
             ("sizes", sizes.count()),
         ];
         let (count, lengths) = (common_count(lists)?, (near.memory().len(), far.len));
-        let entry = |index| {
-            let range = [local_offsets.at(index), remote_offsets.at(index), sizes.at(index)];
-            peer.check_range(direction, lengths, range).map_err(|error| in_entry(index, &error))
-        };
-        let only = (count == 1).then(|| entry(0)).transpose()?;
-        if let Some(only) = only.filter(|_| notify == Notify::None)
+        let lists = (local_offsets, remote_offsets, sizes);
+        if count == 1 && notify == Notify::None {
+            let only = entry(peer, direction, lengths, &lists, 0)?;
             // SAFETY: both checks passed above.
-            && let Some(result) = unsafe { peer.copy_inline(direction, near, far, &[only], only.len) }
-        {
-            return Ok(Transfer::ended(result.map(|()| 0)));
+            if let Some(result) = unsafe { peer.copy_inline(direction, near, far, &[only], only.len) } {
+                return Ok(Transfer::ended(result.map(|()| 0)));
+            }
         }
         let mut batch = self.spares.take();
-        batch.entries.collect(count, |index| only.map_or_else(|| entry(index), Ok))?;
+        batch.entries.collect(count, |index| entry(peer, direction, lengths, &lists, index))?;
         self.copy(peer, direction, local.clone(), remote.clone(), batch, notify)
     }
 
@@ -202,6 +199,19 @@ impl Transfers {
         batch.task = Some(Task { peer: peer.clone(), work, outcome: outcome.clone(), spares: self.spares.clone() });
         Ok(Transfer::new(context.clone(), context.submit(peer, batch), outcome, self.spares.clone()))
     }
+}
+
+/// One checked entry of a batch's three lists.
+#[inline(always)]
+fn entry(
+    peer: &Peer,
+    direction: Direction,
+    lengths: (usize, u64),
+    lists: &(impl Numbers, impl Numbers, impl Numbers),
+    index: usize,
+) -> Result<Segment> {
+    let range = [lists.0.at(index), lists.1.at(index), lists.2.at(index)];
+    peer.check_range(direction, lengths, range).map_err(|error| in_entry(index, &error))
 }
 
 #[cold]

@@ -10,8 +10,7 @@ mod x86;
 use std::{ffi::c_void, sync::LazyLock};
 
 const LINE: usize = 64;
-/// How far ahead of the copy the source is fetched, across blocks.
-const AHEAD: usize = 4096;
+
 /// Shorter blocks have too few whole lines to stream.
 const MIN_STREAMED: usize = 4 * LINE;
 
@@ -50,11 +49,15 @@ type Stream = unsafe fn(from: *const u8, to: *mut u8, lines: usize, ahead: *cons
 struct Kernel {
     name: &'static str,
     stream: Option<Stream>,
+    /// How far ahead of the copy the source is fetched, across blocks.
+    ahead: usize,
+    /// Whether to fetch ahead within a long block too, which some processors do better alone.
+    within: bool,
 }
 
 /// The kernels, best first.
 fn kernels() -> impl Iterator<Item = Kernel> {
-    let portable = std::iter::once(Kernel { name: "portable", stream: None });
+    let portable = std::iter::once(Kernel { name: "portable", stream: None, ahead: 2048, within: false });
     #[cfg(target_arch = "x86_64")]
     let portable = x86::kernels().chain(portable);
     portable
@@ -99,11 +102,11 @@ unsafe fn blocks_with(kernel: Kernel, count: usize, block: impl Fn(usize) -> Blo
     let stream = kernel.stream.filter(|_| destination == Destination::Streamed);
     for index in 0..count {
         let this = block(index);
-        let distance = (AHEAD >> this.len.max(MIN_STREAMED).ilog2()).max(1);
+        let distance = (kernel.ahead >> this.len.max(MIN_STREAMED).ilog2()).max(1);
         let next = block((index + distance).min(count - 1));
         match stream {
             // SAFETY: the caller's promises.
-            Some(stream) if this.len >= MIN_STREAMED => unsafe { stream_block(stream, this, next) },
+            Some(stream) if this.len >= MIN_STREAMED => unsafe { stream_block(kernel, stream, this, next) },
             _ => {
                 for offset in (0..next.len.min(8 * LINE)).step_by(LINE) {
                     prefetch(next.from.wrapping_add(offset));
@@ -123,11 +126,11 @@ unsafe fn blocks_with(kernel: Kernel, count: usize, block: impl Fn(usize) -> Blo
 /// # Safety
 /// `this` is valid as for [`bytes`] and at least [`MIN_STREAMED`] long, and the processor has `stream`.
 #[inline]
-unsafe fn stream_block(stream: Stream, this: Block, next: Block) {
+unsafe fn stream_block(kernel: Kernel, stream: Stream, this: Block, next: Block) {
     let head = this.to.addr().wrapping_neg() % LINE;
     let (lines, tail) = ((this.len - head) / LINE, (this.len - head) % LINE);
-    // The last `AHEAD` bytes fetch from the next block, and those before them from this one.
-    let early = lines.saturating_sub(AHEAD / LINE);
+    // The last bytes fetch from the next block, and those before them from this one.
+    let early = lines.saturating_sub(kernel.ahead / LINE);
     // SAFETY: head, early lines, other lines and tail add up to the block, and the lines are aligned.
     unsafe {
         if !(next.to.addr() | next.len).is_multiple_of(LINE) {
@@ -139,7 +142,7 @@ unsafe fn stream_block(stream: Stream, this: Block, next: Block) {
         }
         let (from, to) = (this.from.add(head), this.to.add(head));
         if early > 0 {
-            stream(from, to, early, from.wrapping_add(AHEAD));
+            stream(from, to, early, from.wrapping_add(if kernel.within { kernel.ahead } else { 0 }));
         }
         stream(from.add(early * LINE), to.add(early * LINE), lines - early, next.from);
         if tail > 0 {

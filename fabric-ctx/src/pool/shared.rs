@@ -21,6 +21,8 @@ use std::{
 };
 
 const NAP: Duration = Duration::from_micros(500);
+/// How long the thread spins after it has delivered a message.
+const AFTERGLOW: Duration = Duration::from_micros(10);
 /// A spinning thread offers its core to others after this long.
 const SELFISH: Duration = Duration::from_micros(3);
 
@@ -103,14 +105,15 @@ impl Shared {
 
     /// Starts `job`, and gets its first work under way. If `peer` has its fill of operations, it waits for room.
     pub fn submit(&self, peer: &Arc<Peer>, job: Box<dyn Job>) -> Option<Ticket> {
-        self.visited.store(true, Relaxed);
         let mut job = Some(job);
         let mut pause = Duration::from_micros(10);
         loop {
+            self.arrive();
             let step = self.with(|context| {
                 let ticket = job.take_if(|_| context.has_room(peer)).map(|job| context.submit(peer, job));
                 (ticket, context.advance())
             });
+            self.depart();
             match step {
                 Some((Some(ticket), _)) => return Some(ticket),
                 Some((None, true)) => {}
@@ -121,6 +124,18 @@ impl Shared {
                 }
                 None => return job.map(|job| job.end(Err(engine_closed()))).and(None),
             }
+        }
+    }
+
+    /// Counts the caller as a driver, which has the thread stand back.
+    fn arrive(&self) {
+        self.drivers.fetch_add(1, Relaxed);
+    }
+
+    fn depart(&self) {
+        self.visited.store(true, Relaxed);
+        if self.drivers.fetch_sub(1, Relaxed) == 1 && self.relied_on.load(Relaxed) {
+            self.unpark();
         }
     }
 
@@ -156,17 +171,21 @@ impl Shared {
                 thread::park_timeout(NAP);
                 continue;
             }
-            let Some((moved, idle)) = self.with(|context| (context.advance(), context.is_idle())) else { return };
+            let round = |context: &mut Context| (context.step(), context.dispatch(), context.is_idle());
+            let Some((moved, delivered, idle)) = self.with(round) else { return };
             if idle && !self.serves {
                 self.relied_on.store(false, Relaxed);
                 active = None;
+            } else if delivered {
+                // A notification usually ends its transfer, and whoever reads it needs a core more than we do.
+                active = Some((Instant::now(), self.spin.min(AFTERGLOW)));
             } else if moved {
-                active = Some(Instant::now());
+                active = Some((Instant::now(), self.spin));
             }
             if moved {
                 continue;
             }
-            if let Some(spun) = active.map(|since| since.elapsed()).filter(|spun| *spun < self.spin) {
+            if let Some(spun) = active.and_then(|(since, spin)| Some(since.elapsed()).filter(|spun| *spun < spin)) {
                 relax(spun);
             } else if !self.serves && !self.relied_on.load(Relaxed) && self.visited.swap(false, Relaxed) {
                 thread::park_timeout(NAP);
@@ -213,9 +232,7 @@ pub(crate) fn drive<'a>(
     mut done: impl FnMut() -> bool,
 ) -> bool {
     let contexts: SmallVec<[&Arc<Shared>; 12]> = contexts.collect();
-    for shared in &contexts {
-        shared.drivers.fetch_add(1, Relaxed);
-    }
+    contexts.iter().for_each(|shared| shared.arrive());
     let spin = contexts.first().map_or(Duration::ZERO, |shared| shared.spin);
     let mut active = Instant::now();
     let finished = loop {
@@ -233,12 +250,9 @@ pub(crate) fn drive<'a>(
         }
     };
     for shared in contexts {
-        shared.visited.store(true, Relaxed);
-        let last = shared.drivers.fetch_sub(1, Relaxed) == 1;
+        shared.depart();
         if !finished {
             shared.hand_over();
-        } else if last && shared.relied_on.load(Relaxed) {
-            shared.unpark();
         }
     }
     finished

@@ -1,12 +1,20 @@
 //! Non-temporal copy loops for x86-64.
 
 use super::{Kernel, Stream};
-use std::arch::{asm, is_x86_feature_detected};
+use std::arch::{asm, is_x86_feature_detected, x86_64::__cpuid};
 
 pub(super) fn kernels() -> impl Iterator<Item = Kernel> {
     let all: [(bool, &str, Stream); 2] =
         [(is_x86_feature_detected!("avx512f"), "avx512", avx512), (is_x86_feature_detected!("avx2"), "avx2", avx2)];
-    all.into_iter().filter(|kernel| kernel.0).map(|(_, name, stream)| Kernel { name, stream: Some(stream) })
+    // AMD's prefetcher follows a long block across pages, and is slowed by help. Intel's stops at each 4 KiB.
+    let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    let (ahead, within) = if is_amd { (2048, false) } else { (4096, true) };
+    all.into_iter().filter(|kernel| kernel.0).map(move |(_, name, stream)| Kernel {
+        name,
+        stream: Some(stream),
+        ahead,
+        within,
+    })
 }
 
 /// Orders the non-temporal stores before whatever this thread stores next, as ordinary stores would be.
