@@ -169,13 +169,15 @@ impl Owned {
             return Ok(());
         }
         core.exports.revoke(self.key);
-        let mut result = registered.memory().withdraw(Arc::strong_count(&self.views) > 1);
+        let mut result = Ok(());
         for grants in state.grants.iter().filter_map(Weak::upgrade) {
             result = result.and(grants.revoke_on(registered));
         }
         let devices = || registered.registrations().enumerate().filter_map(|(domain, r)| Some((domain, r.ok()??)));
         result = devices().map(|(_, registration)| registration.revoke()).fold(result, Result::and);
         core.fence(devices().map(|(domain, _)| domain));
+        // Devices first: one still pins the old pages, so a write that it took after the move would be done, yet lost.
+        result = result.and(registered.memory().withdraw(Arc::strong_count(&self.views) > 1));
         state.closed = result.is_ok();
         result
     }

@@ -26,6 +26,8 @@ pub struct RailPath {
     pub device: String,
     /// The peer's.
     pub peer_device: String,
+    /// The addresses chosen, on devices that have several.
+    pub via: Option<String>,
 }
 
 /// A provider that is not in use.
@@ -39,7 +41,8 @@ pub struct PassedOver {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let devices: Vec<&str> = self.rails.iter().map(|rail| rail.device.as_str()).collect();
+        let name = |rail: &RailPath| rail.via.iter().fold(rail.device.clone(), |name, via| format!("{name} via {via}"));
+        let devices: Vec<String> = self.rails.iter().map(name).collect();
         write!(f, "{} ({})", self.provider, devices.join(", "))?;
         self.socket.iter().try_for_each(|socket| write!(f, " to {socket}"))?;
         self.passed_over.iter().try_for_each(|other| write!(f, "; {other}"))
@@ -92,6 +95,7 @@ impl Router {
         let name = |rail: &Rail| RailPath {
             device: caps(rail).device.clone(),
             peer_device: session.hello().domains[rail.remote].device.clone(),
+            via: self.domains[rail.local].via(contact(session, rail.remote)),
         };
         let (provider, rails) = (caps(&peer.rails()[0]).provider.clone(), peer.rails().iter().map(name).collect());
         Path { provider, rails, socket: session.tcp(), passed_over: self.choose(session).1 }
@@ -125,12 +129,15 @@ impl Router {
         let mut rails = Vec::new();
         for (place, local) in ours.iter().copied().enumerate() {
             let reaches = |remote: &usize| {
-                let contact = Contact { card: &cards[*remote].card, same_host: session.tcp().is_none() };
-                self.domains[local].reaches(contact).map_err(|why| reason = why).is_ok()
+                self.domains[local].reaches(contact(session, *remote)).map_err(|why| reason = why).is_ok()
             };
             let remote = theirs.iter().copied().cycle().skip(place).take(theirs.len()).find(reaches);
             rails.extend(remote.map(|remote| Rail { local, remote }));
         }
         if rails.is_empty() { Err(reason) } else { Ok(rails) }
     }
+}
+
+fn contact(session: &Session, domain: usize) -> Contact<'_> {
+    Contact { card: &session.hello().domains[domain].card, same_host: session.tcp().is_none() }
 }

@@ -41,6 +41,11 @@ pub trait Domain: Send + Sync {
     /// Whether links to that domain of a peer can work; if not, why.
     fn reaches(&self, peer: Contact<'_>) -> Result<(), String>;
 
+    /// How it gets to a domain that it [reaches](Domain::reaches), for people, if it had a choice of addresses.
+    fn via(&self, _peer: Contact<'_>) -> Option<String> {
+        None
+    }
+
     /// Makes `memory` usable by this domain's work and by its peers, who may only read it unless it is writable.
     /// Providers with [`Addressing::Device`](crate::Addressing::Device) return a registration; the others need none.
     fn register(&self, _memory: &Arc<Memory>) -> Result<Option<Box<dyn Registration>>> {
