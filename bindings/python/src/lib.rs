@@ -1,1 +1,49 @@
-//! Farside for Python.
+//! The native half of the Python package `farside`.
+//!
+//! Two rules keep it from deadlocking: a thread of an engine never takes the GIL, and a thread that has the GIL never
+//! waits for an engine. So calls into an engine run detached, and engines reach Python only through descriptors.
+
+mod arguments;
+mod bell;
+mod dlpack;
+mod engine;
+mod errors;
+mod events;
+mod foreign;
+mod holding;
+mod logs;
+mod numbers;
+mod pages;
+mod peer;
+mod region;
+mod transfer;
+mod waiting;
+
+use pyo3::prelude::*;
+
+/// Every provider, best first: a dict with its `name`, its `devices`, and why it is `unavailable`, if it is.
+#[pyfunction]
+fn info(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    Ok(pythonize::pythonize(py, &py.detach(farside::info))?)
+}
+
+#[pymodule(name = "_native", gil_used = true)]
+mod native {
+    #[pymodule_export]
+    use super::{
+        arguments::{Count, Immediate},
+        bell::{Bell, Waker},
+        engine::Engine,
+        events::{Counter, Notification, PeerEvent},
+        foreign::collect,
+        info,
+        logs::log_to,
+        pages::{Pages, RemotePages},
+        peer::{Path, Peer, RemoteRegion},
+        region::{Grant, Region},
+        transfer::Transfer,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,130 @@
+//! Reading a DLPack tensor. Its capsule is never consumed: holding that holds the memory.
+
+use crate::errors::invalid;
+use farside::MemoryKind;
+use pyo3::{exceptions::PyTypeError, ffi, intern, prelude::*, types::PyDict};
+use std::ffi::c_void;
+
+/// `DLTensor`.
+#[repr(C)]
+struct Raw {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    /// In items; null for row-major order.
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`. The older `DLManagedTensor` starts with its tensor.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Raw,
+}
+
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+const SUBBYTE_PADDED: u64 = 4;
+
+pub struct Tensor {
+    pub capsule: Py<PyAny>,
+    pub start: *mut u8,
+    pub kind: MemoryKind,
+    pub writable: bool,
+    /// Whether its items are signed, if they are integers.
+    pub signed: Option<bool>,
+    pub item_bits: usize,
+    pub shape: Vec<i64>,
+    /// In items; `None` for row-major order.
+    pub strides: Option<Vec<i64>>,
+}
+
+impl Tensor {
+    /// `None` if `object` is no DLPack producer.
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = object.py();
+        if !object.hasattr(intern!(py, "__dlpack__"))? {
+            return Ok(None);
+        }
+        let capsule = export(object).map_err(|cause| {
+            let error = invalid(format!("the tensor cannot be shared in place: {}", cause.value(py)));
+            error.set_cause(py, Some(cause));
+            error
+        })?;
+        // SAFETY: `PyCapsule_IsValid` takes any object, and vouches for the call that follows it.
+        let pointer = |name: &std::ffi::CStr| unsafe {
+            (ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) != 0)
+                .then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
+        };
+        // SAFETY: the protocol gives a capsule of each name that layout, with the version first in every version.
+        let (raw, flags) = unsafe {
+            match (pointer(c"dltensor_versioned"), pointer(c"dltensor")) {
+                (Some(managed), _) if *managed.cast::<u32>() == 1 => {
+                    let managed = &*managed.cast::<Versioned>();
+                    (&managed.tensor, managed.flags)
+                }
+                (_, Some(managed)) => (&*managed.cast::<Raw>(), 0),
+                _ => return Err(invalid("`__dlpack__` gave no tensor of DLPack 0 or 1")),
+            }
+        };
+        if flags & IS_COPIED != 0 {
+            return Err(invalid("the tensor cannot be shared in place: its library gave a copy"));
+        }
+        let kind = match raw.device_type {
+            // Plain, and pinned by CUDA or ROCm.
+            1 | 3 | 11 => MemoryKind::Host,
+            // CUDA, ROCm, and managed by CUDA.
+            2 | 10 | 13 => MemoryKind::Gpu(raw.device_id as u32),
+            other => return Err(invalid(format!("DLPack device type {other} is not the host, CUDA or ROCm"))),
+        };
+        // SAFETY: each of the tensor's lists that is not null has `ndim` entries.
+        let list = |list: *const i64| unsafe { (0..raw.ndim as isize).map(|axis| *list.offset(axis)).collect() };
+        let bits = if flags & SUBBYTE_PADDED != 0 { raw.bits.max(8) } else { raw.bits };
+        Ok(Some(Self {
+            start: raw.data.wrapping_add(raw.byte_offset as usize),
+            kind,
+            writable: flags & READ_ONLY == 0,
+            signed: (raw.code <= 1 && raw.lanes == 1).then_some(raw.code == 0),
+            item_bits: usize::from(bits) * usize::from(raw.lanes),
+            shape: list(raw.shape),
+            strides: (!raw.strides.is_null()).then(|| list(raw.strides)),
+            capsule: capsule.unbind(),
+        }))
+    }
+
+    /// The length in bytes, if the items follow each other in row-major order.
+    pub fn contiguous_len(&self) -> Option<usize> {
+        let mut items = 1;
+        for (axis, &extent) in self.shape.iter().enumerate().rev() {
+            if extent != 1 && self.strides.as_ref().is_some_and(|strides| strides[axis] != items) {
+                return self.shape.contains(&0).then_some(0);
+            }
+            items = items.checked_mul(extent)?;
+        }
+        Some(usize::try_from(items).ok()?.checked_mul(self.item_bits)?.div_ceil(8))
+    }
+}
+
+fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    // PyTorch exports no tensor that needs gradients, such as a model's weights. Its detached twin shares the memory.
+    let tracked = object.getattr_opt(intern!(py, "requires_grad"))?.map_or(Ok(false), |flag| flag.is_truthy())?;
+    let object = if tracked { object.call_method0("detach")? } else { object.clone() };
+    let keywords = PyDict::new(py);
+    keywords.set_item("max_version", (1, 1))?;
+    match object.call_method("__dlpack__", (), Some(&keywords)) {
+        // The protocol's way of meeting a producer from before versions.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
+        result => result,
+    }
+}

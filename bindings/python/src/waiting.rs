@@ -1,0 +1,64 @@
+//! Blocking without the GIL, in a way that Ctrl-C interrupts.
+
+use crate::{arguments::Seconds, errors::OrRaise};
+use farside::{Error, ErrorKind, Result};
+use pyo3::prelude::*;
+use std::{
+    sync::{Mutex, mpsc},
+    time::{Duration, Instant},
+};
+
+/// How long the main thread waits between looks for signals.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// Gives `attempt` the time to wait for, in slices, until it has something or `timeout` has passed.
+#[inline]
+pub fn wait<T: Send>(
+    py: Python<'_>,
+    timeout: Option<Seconds>,
+    attempt: impl Fn(Duration) -> Result<Option<T>> + Sync,
+) -> PyResult<Option<T>> {
+    let mut left = timeout.map_or(Duration::MAX, |timeout| timeout.0);
+    let deadline = timeout.and_then(|_| Instant::now().checked_add(left));
+    let mut slice = SLICE;
+    loop {
+        let outcome = py.detach(|| attempt(left.min(slice))).or_raise()?;
+        if outcome.is_some() || left <= slice {
+            return Ok(outcome);
+        }
+        py.check_signals()?;
+        left = deadline.map_or(left, |deadline| deadline.saturating_duration_since(Instant::now()));
+        // Only the main thread hears signals, so the others may sleep through.
+        slice = if on_main_thread(py)? { SLICE } else { Duration::MAX };
+    }
+}
+
+fn on_main_thread(py: Python<'_>) -> PyResult<bool> {
+    let threading = py.import("threading")?;
+    threading.call_method0("main_thread")?.getattr("ident")?.eq(threading.call_method0("get_ident")?)
+}
+
+/// The outcome of a wait whose time is not yet up, if it has one.
+#[inline]
+pub fn unless_timed_out<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Makes a call that waits for a peer and has no timed form. After an interrupt it ends on its own, unheard.
+pub fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::channel();
+    farside_wire::spawn("farside-call", move || drop(sender.send(call()))).or_raise()?;
+    let receiver = Mutex::new(receiver);
+    let attempt = |slice| match farside_verbs_core::sync::lock(&receiver).recv_timeout(slice) {
+        Ok(result) => result.map(Some),
+        Err(mpsc::RecvTimeoutError::Timeout) => Ok(None),
+        Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::new(ErrorKind::Transport, "the call panicked")),
+    };
+    Ok(wait(py, None, attempt)?.expect("there is no timeout"))
+}
