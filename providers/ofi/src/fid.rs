@@ -1,0 +1,165 @@
+//! Owning libfabric's objects, calling through their tables, and naming their errors.
+
+use crate::{endpoint::Handle, info::Info, library};
+use farside_ofi_sys::*;
+use farside_verbs_core::{Error, ErrorKind, Result};
+use std::{
+    ffi::{CStr, c_int, c_void},
+    ptr::{self, null_mut},
+    sync::Arc,
+};
+
+/// Calls a function in one of an object's tables, as the inline functions of libfabric's headers do.
+macro_rules! call {
+    ($object:expr => $table:ident.$function:ident($($argument:expr),* $(,)?)) => {
+        (*(*$object).$table).$function.expect("a provider fills its tables")($($argument),*)
+    };
+}
+pub(crate) use call;
+
+/// An open object. `T` starts with a `fid`. Its owner drops it after those that were made from it or bound to it.
+pub struct Fid<T>(*mut T);
+
+// SAFETY: we ask every provider for `FI_THREAD_SAFE`.
+unsafe impl<T> Send for Fid<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Fid<T> {}
+
+impl<T> Fid<T> {
+    /// Takes the object that `open` stores, if it returns success.
+    pub fn open(action: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self> {
+        let mut object = null_mut();
+        check(action, open(&mut object)).map(|()| Self(object))
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut T {
+        self.0
+    }
+
+    pub fn fid(&self) -> *mut fid {
+        self.0.cast()
+    }
+
+    pub fn bind<U>(&self, other: &Fid<U>, flags: u32) -> Result<()> {
+        // SAFETY: both are open.
+        check("bind an endpoint", unsafe { call!(self.fid() => ops.bind(self.fid(), other.fid(), flags.into())) })
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        // SAFETY: it is open, and the command takes no argument.
+        check("enable an endpoint", unsafe { call!(self.fid() => ops.control(self.fid(), FI_ENABLE as _, null_mut())) })
+    }
+
+    /// Closes it, unless that is done. After a success nothing else may be called.
+    pub fn close(&mut self) -> Result<()> {
+        if !self.0.is_null() {
+            // SAFETY: it is open, and the exclusive borrow shows that no call is under way.
+            check("close an object", unsafe { call!(self.fid() => ops.close(self.fid())) })?;
+            self.0 = null_mut();
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for Fid<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::warn!(%error, object = std::any::type_name::<T>(), "leaking an object of libfabric");
+        }
+    }
+}
+
+/// A domain and its fabric.
+pub struct Realm {
+    pub domain: Fid<fid_domain>,
+    pub fabric: Fid<fid_fabric>,
+    pub info: Info,
+}
+
+impl Realm {
+    pub fn open(info: &Info) -> Result<Arc<Self>> {
+        let attributes = info.get().fabric_attr;
+        // SAFETY: the attributes are from `fi_getinfo`.
+        let fabric =
+            Fid::open("open a fabric", |out| unsafe { (library::get().fi_fabric)(attributes, out, null_mut()) })?;
+        let parent = fabric.as_ptr();
+        // SAFETY: the fabric is open, and was made for `info`.
+        let domain = Fid::open("open a domain", |out| unsafe {
+            call!(parent => ops.domain(parent, info.as_ptr(), out, null_mut()))
+        })?;
+        Ok(Arc::new(Self { domain, fabric, info: info.clone() }))
+    }
+}
+
+/// A memory region of libfabric.
+pub struct Mr {
+    mr: Fid<fid_mr>,
+    /// The remote address of the first byte.
+    pub base: u64,
+    _realm: Arc<Realm>,
+}
+
+impl Mr {
+    /// Registers `len` bytes at `address`, and binds them to `endpoint` if the provider needs that.
+    ///
+    /// # Safety
+    /// The bytes stay mapped, and allow `access`, for as long as an endpoint may use the region.
+    pub unsafe fn new(
+        realm: &Arc<Realm>,
+        (address, len): (usize, usize),
+        access: u32,
+        endpoint: Option<&Handle>,
+    ) -> Result<Self> {
+        let (info, domain) = (&realm.info, realm.domain.as_ptr());
+        let unused_bits = 64 - 8 * info.domain().mr_key_size.clamp(1, 8);
+        let keys = (0..64).map(|_| farside_wire::random().map(|bytes| u64::from_ne_bytes(bytes) >> unused_bits));
+        let (mut object, mut status) = (null_mut(), 0);
+        for key in keys {
+            let start = ptr::with_exposed_provenance(address);
+            // SAFETY: the caller's promise. With `FI_MR_PROV_KEY` our key is ignored.
+            status = unsafe {
+                call!(domain => mr.reg(domain.cast(), start, len, access.into(), 0, key?, 0, &mut object, null_mut()))
+            };
+            if status != -(FI_ENOKEY as c_int) {
+                break;
+            }
+        }
+        check(&format!("register {len} bytes"), status)?;
+        let mr = Fid(object);
+        if let Some(endpoint) = endpoint.filter(|_| info.needs(FI_MR_ENDPOINT)) {
+            mr.bind(endpoint, 0).and_then(|()| mr.enable())?;
+        }
+        Ok(Self { mr, base: if info.needs(FI_MR_VIRT_ADDR) { address as u64 } else { 0 }, _realm: realm.clone() })
+    }
+
+    pub fn key(&self) -> u64 {
+        // SAFETY: the region is open and enabled.
+        unsafe { (*self.mr.0).key }
+    }
+
+    #[inline]
+    pub fn descriptor(&self) -> *mut c_void {
+        // SAFETY: as above.
+        unsafe { (*self.mr.0).mem_desc }
+    }
+}
+
+/// Turns the status of a call into a result.
+pub fn check(action: &str, status: c_int) -> Result<()> {
+    if status < 0 { Err(failure(action, status)) } else { Ok(()) }
+}
+
+/// The error for one of libfabric's numbers, of either sign.
+#[cold]
+pub fn failure(action: &str, number: c_int) -> Error {
+    // SAFETY: it takes any number, and returns a string that lasts.
+    let cause = unsafe { CStr::from_ptr((library::get().fi_strerror)(number.abs())) }.to_string_lossy();
+    let (kind, remedy) = match number.abs() {
+        libc::EMFILE | libc::ENFILE => (ErrorKind::Resource, "; close some files or peers, or raise `ulimit -n`"),
+        libc::ENOMEM => (ErrorKind::Resource, "; free some memory, or raise `ulimit -l`"),
+        libc::ENOSPC => (ErrorKind::Resource, "; make room in /dev/shm"),
+        _ => (ErrorKind::Transport, "; FI_LOG_LEVEL=warn makes it say more"),
+    };
+    Error::new(kind, format!("libfabric cannot {action}: {cause}{remedy}"))
+}

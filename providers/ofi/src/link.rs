@@ -1,0 +1,221 @@
+//! One end of a link, and what the two ends say to each other.
+//!
+//! Each end numbers its messages and its counted writes in one sequence. The other end acts on them in that order,
+//! however they came, and acknowledges how far it has got. That alone orders sends, keeps one behind its write, and
+//! proves delivery, so we rely on no order and on no completion level of the provider's for them.
+
+mod frame;
+mod greeting;
+mod loans;
+mod outgoing;
+
+use crate::{
+    device::Device,
+    endpoint::{Endpoint, Tenant},
+    port::{BATCH, BUFFERS, Done, Port},
+    shm,
+};
+use farside_ofi_sys::fi_addr_t;
+use farside_verbs_core::{Error, ErrorKind, Events, LinkId, Result, Role, Work};
+pub use frame::MAX_SEND;
+use frame::{Body, Header, Item, Sequencer};
+use greeting::Greeting;
+use loans::Holds;
+use outgoing::Outgoing;
+use std::sync::Arc;
+
+/// How a link may wait, from least to most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rest {
+    None,
+    /// It must be polled now and then.
+    Nap,
+    /// Its queue's poller will report it.
+    Asleep,
+}
+
+pub struct Link {
+    endpoint: Arc<Endpoint>,
+    context: usize,
+    /// The context's wait object is in the queue's poller.
+    watched: bool,
+    greeting: Greeting,
+    state: State,
+}
+
+struct State {
+    id: LinkId,
+    device: Arc<Device>,
+    peer: Option<fi_addr_t>,
+    /// The receive buffers that the provider lacks.
+    unposted: Vec<usize>,
+    /// Something has come from the peer.
+    heard: bool,
+    incoming: Sequencer,
+    outgoing: Outgoing,
+    holds: Holds,
+}
+
+impl Link {
+    pub fn new(
+        id: LinkId,
+        role: Role,
+        device: &Arc<Device>,
+        place: (Arc<Endpoint>, usize),
+        tenant: Tenant,
+    ) -> Result<Self> {
+        let (endpoint, context) = place;
+        let state = State {
+            id,
+            device: device.clone(),
+            peer: None,
+            unposted: (0..BUFFERS).collect(),
+            heard: false,
+            incoming: Sequencer::default(),
+            outgoing: Outgoing::new(&device.info),
+            holds: Holds::new(&endpoint),
+        };
+        let greeting = Greeting::start(role, &tenant, id.0, &endpoint.name, context)?;
+        Ok(Self { watched: endpoint.admit(context, tenant, id.0)?, endpoint, context, greeting, state })
+    }
+
+    /// # Safety
+    /// As `Queue::post`, with dropping the link for closing it.
+    pub unsafe fn post(&mut self, work: &[Work]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.state.outgoing.accept(work) }
+    }
+
+    /// Returns whether anything moved.
+    pub fn advance(&mut self, events: &mut Events) -> bool {
+        self.try_advance(events).unwrap_or_else(|error| {
+            events.broken.push((self.state.id, error));
+            true
+        })
+    }
+
+    fn try_advance(&mut self, events: &mut Events) -> Result<bool> {
+        let (state, greeted) = (&mut self.state, self.greeting.advance()?);
+        let moved = self.endpoint.enter(self.context, |port| {
+            if let (None, Some((name, context))) = (state.peer, self.greeting.peer()) {
+                state.peer = Some(port.resolve(name, context)?);
+            }
+            let heard = state.heard;
+            let moved = state.advance(port, events)?;
+            if state.heard && !heard && state.device.is_shm() {
+                self.greeting.names().for_each(shm::unlink);
+            }
+            Ok(moved)
+        })?;
+        Ok(greeted || moved == Some(true))
+    }
+
+    /// Prepares to wait.
+    pub fn rest(&mut self) -> Rest {
+        let State { outgoing, unposted, peer, .. } = &self.state;
+        if !self.watched {
+            return Rest::Nap;
+        }
+        if peer.is_some() && outgoing.is_fresh() {
+            return Rest::None;
+        }
+        // Nothing promises a wake-up when a provider that declined work would take it.
+        let declined = outgoing.was_declined() || !unposted.is_empty();
+        match self.endpoint.enter(self.context, |port| Ok(port.may_sleep())) {
+            Ok(Some(Some(true))) if !declined => Rest::Asleep,
+            Ok(Some(Some(false))) | Err(_) => Rest::None,
+            Ok(_) => Rest::Nap,
+        }
+    }
+}
+
+impl State {
+    fn advance(&mut self, port: &Port<'_>, events: &mut Events) -> Result<bool> {
+        let mut moved = self.outgoing.is_fresh() && self.transmit(port, events)?;
+        loop {
+            self.replenish(port)?;
+            let count = port.reap(|done| self.complete(port, done, events))?;
+            moved |= count > 0;
+            // This ends: the peer's writes and our own work are bounded, and only `transmit` lets more begin.
+            if count < BATCH {
+                break;
+            }
+        }
+        moved |= self.transmit(port, events)?;
+        self.replenish(port).map(|()| moved)
+    }
+
+    fn replenish(&mut self, port: &Port<'_>) -> Result<()> {
+        // SAFETY: a buffer is listed once the provider has given it back and we have read it.
+        while self.unposted.last().map_or(Ok(false), |buffer| unsafe { port.receive(*buffer) })? {
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    fn transmit(&mut self, port: &Port<'_>, events: &mut Events) -> Result<bool> {
+        let Some(peer) = self.peer else { return Ok(false) };
+        self.outgoing.transmit(port, peer, self.incoming.count(), &mut self.holds, events)
+    }
+
+    fn complete(&mut self, port: &Port<'_>, done: Done, events: &mut Events) -> Result<()> {
+        let (number, item) = match done {
+            Done::Sent(buffer) => return self.outgoing.sent(buffer),
+            Done::Transferred(number) => return self.outgoing.step(number, events),
+            Done::Landed(data) => self.incoming.write(data),
+            Done::Received(buffer, len) => {
+                self.heard = true;
+                self.unposted.push(buffer);
+                // SAFETY: it is not posted again before `replenish`.
+                let (header, payload) = Header::parse(unsafe { port.received(buffer, len) })?;
+                self.outgoing.acknowledged(header.acknowledged, events)?;
+                let Some((number, body)) = header.body else { return Ok(()) };
+                (number, Item::Message(body, payload.into()))
+            }
+        };
+        let mut next = self.incoming.arrive(number, item)?;
+        while let Some(item) = next {
+            self.act(port, item, events)?;
+            next = self.incoming.next_early();
+        }
+        Ok(())
+    }
+
+    fn act(&mut self, port: &Port<'_>, item: Item<'_>, events: &mut Events) -> Result<()> {
+        match item {
+            Item::Write { urgent } => self.outgoing.owes_acknowledgement |= urgent,
+            Item::Message(Body::Send, payload) => {
+                events.receive(self.id, &payload);
+                self.outgoing.owes_acknowledgement = true;
+            }
+            Item::Message(Body::Borrow(key), _) => {
+                let loan = self.holds.lend(port, self.device.windows.get(key))?;
+                self.outgoing.say(Body::Lend(key, loan))?;
+            }
+            Item::Message(Body::Lend(key, loan), _) => self.outgoing.answered(key, loan),
+            Item::Message(Body::Return(key), _) => self.holds.release(port, key),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Link {
+    /// The fence. The holds on memory end after it, with the fields.
+    fn drop(&mut self) {
+        // Only initiators share an endpoint, and no peer reaches memory through theirs.
+        let quiet = self.state.outgoing.is_quiet() && self.state.holds.is_empty();
+        if !(quiet && self.endpoint.dismiss(self.context)) && self.endpoint.close().is_err() {
+            // Every later revocation of these windows is to fail too.
+            std::mem::forget(std::mem::replace(&mut self.state.holds, Holds::new(&self.endpoint)));
+        }
+        if self.state.device.is_shm() {
+            // A peer that was killed has left its file to us, and perhaps its greeting unread.
+            let _ = self.greeting.advance();
+            self.greeting.names().for_each(shm::unlink);
+        }
+    }
+}
+
+fn violation(what: &str) -> Error {
+    Error::new(ErrorKind::Transport, format!("{what} came through libfabric"))
+}

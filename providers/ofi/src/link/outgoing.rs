@@ -1,0 +1,275 @@
+//! Work from the post to its completion: borrowing its key, handing it to the provider, and waiting for its proof.
+
+use super::{
+    frame::{Body, Header, write_data},
+    loans::{Holds, Loan},
+    violation,
+};
+use crate::{
+    info::Info,
+    port::{BUFFERS, DEPTH, Kind, Port, Transfer},
+};
+use farside_ofi_sys::{FI_MR_LOCAL, fi_addr_t};
+use farside_verbs_core::{Error, ErrorKind, Events, Fault, Op, Result, Work};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use std::{collections::VecDeque, ptr};
+
+pub struct Outgoing {
+    counts_writes: bool,
+    needs_descriptors: bool,
+    /// Our own messages, which go before any work.
+    remarks: VecDeque<Body>,
+    /// Work that the provider has not taken.
+    backlog: VecDeque<Waiting>,
+    flights: Slab<Flight>,
+    /// The flights that wait for an acknowledgement, each after its number in the sequence.
+    unacknowledged: VecDeque<(u64, usize)>,
+    /// The number of the next item.
+    next: u64,
+    /// By the key of the peer's window.
+    borrowed: FxHashMap<u64, Borrowed>,
+    free_buffers: Vec<usize>,
+    pub owes_acknowledgement: bool,
+    /// The last read or write was refused.
+    refused: bool,
+    fresh: bool,
+    declined: bool,
+}
+
+struct Waiting {
+    work: Work,
+    /// The peer's window; `None` for a send.
+    window: Option<u64>,
+    /// Nothing is sure to follow it soon, so it must be acknowledged by itself.
+    urgent: bool,
+}
+
+struct Flight {
+    id: u64,
+    /// The window whose loan it still needs.
+    window: Option<u64>,
+    /// What it waits for: its completion, its acknowledgement, or both.
+    steps: u8,
+}
+
+struct Borrowed {
+    /// The answer, once it has come.
+    loan: Option<Option<Loan>>,
+    /// The work that needs it.
+    users: usize,
+}
+
+impl Outgoing {
+    pub fn new(info: &Info) -> Self {
+        Self {
+            counts_writes: info.counts_writes(),
+            needs_descriptors: info.needs(FI_MR_LOCAL),
+            remarks: VecDeque::new(),
+            backlog: VecDeque::new(),
+            flights: Slab::new(),
+            unacknowledged: VecDeque::new(),
+            next: 0,
+            borrowed: FxHashMap::default(),
+            free_buffers: (0..BUFFERS).collect(),
+            owes_acknowledgement: false,
+            refused: false,
+            fresh: false,
+            declined: false,
+        }
+    }
+
+    /// Whether there is work that has not been tried.
+    pub fn is_fresh(&self) -> bool {
+        self.fresh
+    }
+
+    /// Whether the provider declined the last thing that it was offered.
+    pub fn was_declined(&self) -> bool {
+        self.declined
+    }
+
+    /// Whether the provider has none of the owner's work.
+    pub fn is_quiet(&self) -> bool {
+        self.flights.is_empty()
+    }
+
+    /// Queues `work`, and asks for all the windows that it needs at once.
+    ///
+    /// # Safety
+    /// As `Queue::post`.
+    pub unsafe fn accept(&mut self, work: &[Work]) {
+        // SAFETY: the caller's promise, and it is no send.
+        let window_of = |work: &Work| matches!(work.op, Op::Read | Op::Write).then(|| unsafe { work.remote() }.key);
+        for run in work.chunk_by(|a, b| (a.op, window_of(a)) == (b.op, window_of(b))) {
+            let window = window_of(&run[0]);
+            if let Some(key) = window {
+                let ask = || (self.remarks.push_back(Body::Borrow(key)), Borrowed { loan: None, users: 0 }).1;
+                self.borrowed.entry(key).or_insert_with(ask).users += run.len();
+            }
+            let waiting =
+                |(index, work): (usize, &Work)| Waiting { work: *work, window, urgent: index + 1 == run.len() };
+            self.backlog.extend(run.iter().enumerate().map(waiting));
+        }
+        self.fresh = true;
+    }
+
+    pub fn say(&mut self, body: Body) -> Result<()> {
+        self.remarks.push_back(body);
+        // A peer asks for no more windows than it has work.
+        if self.remarks.len() > 4 * DEPTH { Err(violation("a flood of requests")) } else { Ok(()) }
+    }
+
+    pub fn answered(&mut self, key: u64, loan: Option<Loan>) {
+        self.borrowed.entry(key).and_modify(|borrowed| borrowed.loan = Some(loan));
+    }
+
+    /// Gives the provider all that it will take, and returns whether there was any. `acknowledged` goes with it.
+    pub fn transmit(
+        &mut self,
+        port: &Port<'_>,
+        peer: fi_addr_t,
+        acknowledged: u64,
+        holds: &mut Holds,
+        events: &mut Events,
+    ) -> Result<bool> {
+        (self.fresh, self.declined) = (false, false);
+        let (mut moved, line) = (false, (port, peer, acknowledged));
+        loop {
+            let taken = if let Some(&body) = self.remarks.front() {
+                self.send(line, Some(body), &[])? && self.remarks.pop_front().is_some()
+            } else {
+                self.start(line, holds, events)?
+            };
+            if !taken {
+                break;
+            }
+            moved = true;
+        }
+        Ok((self.owes_acknowledgement && self.send(line, None, &[])?) || moved)
+    }
+
+    fn send(&mut self, (port, peer, acknowledged): Line<'_>, body: Option<Body>, payload: &[u8]) -> Result<bool> {
+        let Some(&buffer) = self.free_buffers.last() else { return Ok(false) };
+        let header = Header { acknowledged, body: body.map(|body| (self.next, body)) };
+        // SAFETY: the buffer is free.
+        let taken = unsafe { port.send(peer, buffer, |buffer| header.write(payload, buffer)) }?;
+        if taken {
+            self.free_buffers.pop();
+            self.next += u64::from(body.is_some());
+            self.owes_acknowledgement = false;
+        }
+        self.declined |= !taken;
+        Ok(taken)
+    }
+
+    /// Tries the first work of the backlog, and returns whether that changed anything.
+    #[inline]
+    fn start(&mut self, line: Line<'_>, holds: &mut Holds, events: &mut Events) -> Result<bool> {
+        let Some(&Waiting { work, window, mut urgent }) = self.backlog.front() else { return Ok(false) };
+        // SAFETY: work in the backlog is unretired.
+        let (segments, number) = (unsafe { work.segments() }, self.next);
+        let (completes, acknowledges) = if let Some(key) = window {
+            let Some(loan) = self.borrowed[&key].loan else { return Ok(false) };
+            self.refused = loan.is_none();
+            let Some(loan) = loan else {
+                self.backlog.pop_front();
+                self.give_back(key);
+                events.complete(work.id, Err(Fault::Refused));
+                return Ok(true);
+            };
+            // A send that follows at once is acknowledged for both.
+            urgent &= self.backlog.get(1).is_none_or(|next| next.window.is_some());
+            let kind = match work.op {
+                Op::Read => Kind::Read,
+                _ if self.counts_writes => Kind::CountedWrite(write_data(number, urgent)),
+                _ => Kind::DeliveredWrite,
+            };
+            // SAFETY: unretired work's memory is registered, and its segments are within the capabilities.
+            self.declined = !unsafe {
+                let descriptor =
+                    if self.needs_descriptors { holds.descriptor(line.0, work.local_key)? } else { ptr::null_mut() };
+                let (number, remote) = (self.flights.vacant_key(), (loan.key, loan.base));
+                line.0.transfer(line.1, &Transfer { number, kind, segments, descriptor, remote })?
+            };
+            if self.declined {
+                return Ok(false);
+            }
+            let counted = matches!(kind, Kind::CountedWrite(_));
+            self.next += u64::from(counted);
+            (true, counted)
+        } else {
+            if work.op == (Op::Send { chained: true }) && self.before_chained_send()? {
+                return Ok(true);
+            }
+            // SAFETY: an unretired send's bytes are valid and do not change.
+            let payload =
+                unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(segments[0].local), work.bytes) };
+            if !self.send(line, Some(Body::Send), payload)? {
+                return Ok(false);
+            }
+            (false, true)
+        };
+        self.backlog.pop_front();
+        let flight =
+            self.flights.insert(Flight { id: work.id, window, steps: u8::from(completes) + u8::from(acknowledges) });
+        self.unacknowledged.extend(acknowledges.then_some((number, flight)));
+        Ok(true)
+    }
+
+    /// Lets the write before a chained send give up its loan early, and returns whether it did. The peer acts on that
+    /// after the write and before the send, so that revoking the grant on hearing of the write breaks nothing.
+    fn before_chained_send(&mut self) -> Result<bool> {
+        if self.refused {
+            return Err(Error::new(ErrorKind::Transport, "the write before a message was refused"));
+        }
+        let window = self.unacknowledged.back().and_then(|(_, flight)| self.flights[*flight].window.take());
+        Ok(window.map(|key| self.give_back(key)).is_some())
+    }
+
+    /// Notes that one piece of work is done with a window.
+    #[inline]
+    fn give_back(&mut self, key: u64) {
+        let borrowed = self.borrowed.get_mut(&key).expect("a window is kept while it has users");
+        borrowed.users -= 1;
+        if borrowed.users == 0 && borrowed.loan.flatten().is_none_or(|loan| loan.brief) {
+            self.remarks.extend(borrowed.loan.flatten().map(|_| Body::Return(key)));
+            self.borrowed.remove(&key);
+        }
+    }
+
+    pub fn sent(&mut self, buffer: usize) -> Result<()> {
+        if self.free_buffers.contains(&buffer) {
+            return Err(violation("a completion of no send"));
+        }
+        self.free_buffers.push(buffer);
+        Ok(())
+    }
+
+    /// The peer has acted on that many items.
+    pub fn acknowledged(&mut self, count: u64, events: &mut Events) -> Result<()> {
+        if count > self.next {
+            return Err(violation("an acknowledgement of more than was sent"));
+        }
+        while let Some((_, flight)) = self.unacknowledged.pop_front_if(|(number, _)| *number < count) {
+            self.step(flight, events)?;
+        }
+        Ok(())
+    }
+
+    /// One of the things that a flight waits for has come.
+    #[inline]
+    pub fn step(&mut self, number: usize, events: &mut Events) -> Result<()> {
+        let flight = self.flights.get_mut(number).ok_or_else(|| violation("a completion of no work"))?;
+        flight.steps -= 1;
+        if flight.steps == 0 {
+            let Flight { id, window, .. } = self.flights.remove(number);
+            window.into_iter().for_each(|key| self.give_back(key));
+            events.complete(id, Ok(0));
+        }
+        Ok(())
+    }
+}
+
+/// What sending takes: the port, the peer's address, and how many of its items we have acted on.
+type Line<'a> = (&'a Port<'a>, fi_addr_t, u64);

@@ -1,0 +1,325 @@
+//! One context of an endpoint: its completion queue, its buffers, and the calls that move data.
+
+use crate::{
+    endpoint::{Handle, MAX_NAME, Parts},
+    fid::{Fid, Mr, Realm, call, check, failure},
+    window::Window,
+};
+use farside_ofi_sys::*;
+use farside_verbs_core::{Error, ErrorKind, Memory, Result, Segment, sync::lock};
+use std::{
+    collections::hash_map::Entry,
+    ffi::{c_int, c_void},
+    mem::MaybeUninit,
+    os::fd::{BorrowedFd, RawFd},
+    ptr::{self, null_mut},
+    sync::Arc,
+};
+
+/// The most reads and writes under way on one context.
+pub const DEPTH: usize = 512;
+pub const MAX_SEGMENTS: usize = 8;
+/// The buffers for receiving, and as many again for sending.
+pub const BUFFERS: usize = 16;
+/// Small enough for every provider to send without a rendezvous.
+pub const BUFFER_BYTES: usize = 4096;
+/// The most completions that one call reads.
+pub const BATCH: usize = 128;
+
+/// The scratch space that `FI_CONTEXT2` gives the provider with each operation.
+const SCRATCH: usize = 64;
+const SLOTS: usize = 2 * BUFFERS + DEPTH;
+
+pub struct Context {
+    /// The transmit and receive sides, in a scalable endpoint.
+    sides: Vec<Handle>,
+    cq: Fid<fid_cq>,
+    wait: Option<RawFd>,
+    mr: Option<Mr>,
+    /// The buffers, and then the scratch space of each slot. Nothing in it moves.
+    arena: Memory,
+}
+
+impl Context {
+    pub fn new(realm: &Realm) -> Result<Self> {
+        let domain = realm.domain.as_ptr();
+        let open = |wait_obj| {
+            // Room for our own operations, and for the writes of a peer with as many.
+            let mut attributes =
+                fi_cq_attr { size: 2 * SLOTS, format: FI_CQ_FORMAT_DATA, wait_obj, ..Default::default() };
+            // SAFETY: the domain is open.
+            Fid::open("open a completion queue", |out| unsafe {
+                call!(domain => ops.cq_open(domain, &mut attributes, out, null_mut()))
+            })
+        };
+        let waitable = open(FI_WAIT_FD).and_then(|cq| {
+            let mut fd: RawFd = -1;
+            // SAFETY: the queue is open, and its wait object is an `int`.
+            let status = unsafe { call!(cq.fid() => ops.control(cq.fid(), FI_GETWAIT as _, (&raw mut fd).cast())) };
+            check("get a wait object", status).map(|()| (cq, Some(fd)))
+        });
+        let (cq, wait) = waitable.or_else(|_| open(FI_WAIT_NONE).map(|cq| (cq, None)))?;
+        let arena = Memory::private(2 * BUFFERS * BUFFER_BYTES + SLOTS * SCRATCH)?;
+        Ok(Self { sides: Vec::new(), cq, wait, mr: None, arena })
+    }
+
+    /// Joins a normal endpoint, or becomes the context with that index of a scalable one.
+    pub fn attach(&mut self, endpoint: &Handle, index: Option<usize>) -> Result<()> {
+        let Some(index) = index else { return endpoint.bind(&self.cq, FI_TRANSMIT | FI_RECV) };
+        let parent = endpoint.as_ptr();
+        for direction in [FI_TRANSMIT, FI_RECV] {
+            // SAFETY: the endpoint is scalable and has that index. Null attributes stand for its own.
+            let side = Fid::open("open a context", |out| unsafe {
+                if direction == FI_TRANSMIT {
+                    call!(parent => ops.tx_ctx(parent, index as _, null_mut(), out, null_mut()))
+                } else {
+                    call!(parent => ops.rx_ctx(parent, index as _, null_mut(), out, null_mut()))
+                }
+            })?;
+            side.bind(&self.cq, direction).and_then(|()| side.enable())?;
+            self.sides.push(side);
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self) -> Result<()> {
+        self.sides.iter_mut().try_for_each(Fid::close)
+    }
+
+    /// Registers the buffers, if the provider needs that.
+    pub fn register(&mut self, realm: &Arc<Realm>, endpoint: &Handle) -> Result<()> {
+        if realm.info.needs(FI_MR_LOCAL) {
+            let place = (self.arena.address(), 2 * BUFFERS * BUFFER_BYTES);
+            // SAFETY: the arena outlives the region.
+            self.mr = Some(unsafe { Mr::new(realm, place, FI_SEND | FI_RECV, Some(endpoint)) }?);
+        }
+        Ok(())
+    }
+
+    pub fn deregister(&mut self) {
+        self.mr = None;
+    }
+
+    pub fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: it stays open with the completion queue.
+        self.wait.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+}
+
+/// What a completion says.
+pub enum Done {
+    /// That receive buffer holds this many bytes.
+    Received(usize, usize),
+    /// That send buffer is free.
+    Sent(usize),
+    /// The read or write with that number is over, as far as its flags asked.
+    Transferred(usize),
+    /// A peer's write with this completion data is in our memory.
+    Landed(u32),
+}
+
+/// A read or a write.
+pub struct Transfer<'a> {
+    /// Below [`DEPTH`], and unique among those under way.
+    pub number: usize,
+    pub kind: Kind,
+    pub segments: &'a [Segment],
+    pub descriptor: *mut c_void,
+    /// The provider's key, and what to add to the segments' remote addresses.
+    pub remote: (u64, u64),
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Read,
+    /// It completes once it is in the peer's memory.
+    DeliveredWrite,
+    /// It completes once its source is free, and the peer gets this value once it has landed.
+    CountedWrite(u32),
+}
+
+/// An open context, in the hands of its link. The calls that post return false for "poll, then try again".
+pub struct Port<'a> {
+    parts: &'a Parts,
+    context: &'a Context,
+    tx: *mut fid_ep,
+    rx: *mut fid_ep,
+}
+
+impl<'a> Port<'a> {
+    #[inline]
+    pub fn new(parts: &'a Parts, context: usize) -> Self {
+        let context = &parts.contexts[context];
+        let side = |index| context.sides.get(index).unwrap_or(&parts.handle).as_ptr();
+        Self { parts, context, tx: side(0), rx: side(1) }
+    }
+
+    /// The address of one context of the endpoint called `name`.
+    pub fn resolve(&self, name: &[u8], context: u8) -> Result<fi_addr_t> {
+        // The provider takes the length from the format, or from a terminator.
+        let mut padded = [0u64; MAX_NAME / 8 + 1];
+        let (av, bits, mut address) = (self.parts.av.as_ptr(), self.parts.context_bits, 0);
+        let inserted = name.len() <= MAX_NAME && u32::from(context) >> bits == 0 && {
+            // SAFETY: the name fits, the vector is open, and it reads one address and writes one.
+            unsafe {
+                ptr::copy_nonoverlapping(name.as_ptr(), padded.as_mut_ptr().cast(), name.len());
+                call!(av => ops.insert(av, padded.as_ptr().cast(), 1, &mut address, 0, null_mut())) == 1
+            }
+        };
+        // As `fi_rx_addr`.
+        let address = address | u64::from(context).unbounded_shl(64 - bits);
+        inserted
+            .then_some(address)
+            .ok_or_else(|| Error::new(ErrorKind::Transport, "libfabric refuses the peer's address"))
+    }
+
+    fn scratch(&self, slot: usize) -> *mut c_void {
+        assert!(slot < SLOTS);
+        self.context.arena.as_ptr().wrapping_add(2 * BUFFERS * BUFFER_BYTES + slot * SCRATCH).cast()
+    }
+
+    fn buffer(&self, slot: usize) -> *mut u8 {
+        assert!(slot < 2 * BUFFERS);
+        self.context.arena.as_ptr().wrapping_add(slot * BUFFER_BYTES)
+    }
+
+    fn buffer_descriptor(&self) -> *mut c_void {
+        self.context.mr.as_ref().map_or(null_mut(), Mr::descriptor)
+    }
+
+    /// Gives the provider a receive buffer.
+    ///
+    /// # Safety
+    /// The provider does not have it, and nothing refers to its bytes.
+    pub unsafe fn receive(&self, buffer: usize) -> Result<bool> {
+        let (start, descriptor, anyone) = (self.buffer(buffer).cast(), self.buffer_descriptor(), u64::MAX);
+        // SAFETY: the caller's promise, and the arena outlives the endpoint.
+        taken("receive", unsafe {
+            call!(self.rx => msg.recv(self.rx, start, BUFFER_BYTES, descriptor, anyone, self.scratch(buffer)))
+        })
+    }
+
+    /// The bytes that [`Done::Received`] reported.
+    ///
+    /// # Safety
+    /// The buffer has not been given to the provider since.
+    pub unsafe fn received(&self, buffer: usize, len: usize) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.buffer(buffer), len.min(BUFFER_BYTES)) }
+    }
+
+    /// Sends as many bytes of a send buffer as `fill` returns.
+    ///
+    /// # Safety
+    /// The provider does not have that buffer.
+    pub unsafe fn send(&self, peer: fi_addr_t, buffer: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<bool> {
+        let (start, context) = (self.buffer(BUFFERS + buffer), self.scratch(BUFFERS + buffer));
+        // SAFETY: the caller's promise.
+        let len = fill(unsafe { std::slice::from_raw_parts_mut(start, BUFFER_BYTES) });
+        let (iov, mut descriptor) = (iovec { iov_base: start.cast(), iov_len: len }, self.buffer_descriptor());
+        let message = fi_msg { msg_iov: &iov, desc: &mut descriptor, iov_count: 1, addr: peer, context, data: 0 };
+        // SAFETY: the arena outlives the endpoint, and without `FI_ASYNC_IOV` the rest is read during the call.
+        taken("send", unsafe { call!(self.tx => msg.sendmsg(self.tx, &message, FI_COMPLETION.into())) })
+    }
+
+    /// # Safety
+    /// The segments are within the provider's limits, and their local memory stays until the completion or the fence.
+    #[inline]
+    pub unsafe fn transfer(&self, peer: fi_addr_t, transfer: &Transfer<'_>) -> Result<bool> {
+        let mut local = [iovec { iov_base: null_mut(), iov_len: 0 }; MAX_SEGMENTS];
+        let (mut remote, mut ranges) = ([fi_rma_iov { addr: 0, len: 0, key: transfer.remote.0 }; MAX_SEGMENTS], 0);
+        for (index, segment) in transfer.segments.iter().enumerate() {
+            local[index] = iovec { iov_base: ptr::with_exposed_provenance_mut(segment.local), iov_len: segment.len };
+            let address = segment.remote.wrapping_add(transfer.remote.1);
+            if ranges == 0 || remote[ranges - 1].addr.wrapping_add(remote[ranges - 1].len as u64) != address {
+                remote[ranges].addr = address;
+                ranges += 1;
+            }
+            remote[ranges - 1].len += segment.len;
+        }
+        let (flags, data) = match transfer.kind {
+            Kind::Read => (0, 0),
+            Kind::DeliveredWrite => (FI_DELIVERY_COMPLETE, 0),
+            Kind::CountedWrite(data) => (FI_REMOTE_CQ_DATA, data),
+        };
+        let (flags, mut descriptors) = ((flags | FI_COMPLETION).into(), [transfer.descriptor; MAX_SEGMENTS]);
+        let message = fi_msg_rma {
+            msg_iov: local.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: transfer.segments.len(),
+            addr: peer,
+            rma_iov: remote.as_ptr(),
+            rma_iov_count: ranges,
+            context: self.scratch(2 * BUFFERS + transfer.number),
+            data: data.into(),
+        };
+        // SAFETY: the caller's promise, and the arrays are read during the call.
+        unsafe {
+            match transfer.kind {
+                Kind::Read => taken("read", call!(self.tx => rma.readmsg(self.tx, &message, flags))),
+                _ => taken("write", call!(self.tx => rma.writemsg(self.tx, &message, flags))),
+            }
+        }
+    }
+
+    /// Lets the provider make progress, and gives `each` up to [`BATCH`] completions. Returns how many there were.
+    ///
+    /// Any failure is the link's: keys and ranges were checked before, and an entry does not say whose fault it was.
+    #[inline]
+    pub fn reap(&self, mut each: impl FnMut(Done) -> Result<()>) -> Result<usize> {
+        let (cq, mut entries) = (self.context.cq.as_ptr(), [MaybeUninit::<fi_cq_data_entry>::uninit(); BATCH]);
+        // SAFETY: the queue is open, and has this format.
+        let count = unsafe { call!(cq => ops.read(cq, entries.as_mut_ptr().cast(), BATCH)) };
+        if count == -(FI_EAVAIL as isize) {
+            let mut entry = fi_cq_err_entry::default();
+            // SAFETY: the queue is open, and writes the entry of the version that we asked for.
+            unsafe { call!(cq => ops.readerr(cq, &mut entry, 0)) };
+            return Err(failure("finish an operation", entry.err));
+        }
+        if count == -libc::EINTR as isize || !taken("read completions", count)? {
+            return Ok(0);
+        }
+        for entry in &entries[..count as usize] {
+            // SAFETY: the provider wrote that many.
+            let entry = unsafe { entry.assume_init_ref() };
+            let slot = entry.op_context.addr().wrapping_sub(self.scratch(0).addr()) / SCRATCH;
+            each(match slot {
+                _ if entry.flags & u64::from(FI_REMOTE_WRITE) != 0 => Done::Landed(entry.data as u32),
+                ..BUFFERS => Done::Received(slot, entry.len),
+                _ if slot < 2 * BUFFERS => Done::Sent(slot - BUFFERS),
+                _ if slot < SLOTS => Done::Transferred(slot - 2 * BUFFERS),
+                _ => continue,
+            })?;
+        }
+        Ok(count as usize)
+    }
+
+    /// Whether the wait object may be slept on. It is `None` if the provider cannot say.
+    pub fn may_sleep(&self) -> Option<bool> {
+        let (fabric, mut cq) = (self.parts.realm.fabric.as_ptr(), self.context.cq.fid());
+        // SAFETY: both are open.
+        let status = unsafe { call!(fabric => ops.trywait(fabric, &mut cq, 1)) };
+        (status == 0 || status == -libc::EAGAIN).then_some(status == 0)
+    }
+
+    /// Runs `look` on the region by which this endpoint knows `window`, which it holds unless that is shared.
+    pub fn region<T>(&self, window: &Window, look: impl FnOnce(&Mr) -> T) -> Result<T> {
+        if let Some(shared) = &window.shared {
+            return Ok(look(shared));
+        }
+        Ok(look(match lock(&self.parts.regions).entry(window.key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(window.register(&self.parts.realm, Some(&self.parts.handle))?),
+        }))
+    }
+
+    /// Closes this endpoint's own region for the window with that key, if it has one.
+    pub fn forget(&self, key: u64) {
+        lock(&self.parts.regions).remove(&key);
+    }
+}
+
+#[inline]
+fn taken(action: &str, status: isize) -> Result<bool> {
+    if status == -libc::EAGAIN as isize { Ok(false) } else { check(action, status as c_int).map(|()| true) }
+}

@@ -1,0 +1,188 @@
+//! The queue: it advances the links that are awake, and lets idle ones sleep on their wait objects.
+
+use crate::{
+    device::{Device, DeviceCard},
+    endpoint::{Endpoint, Tenant},
+    link::{Link, Rest},
+    shm::Turn,
+};
+use farside_verbs_core::{Card, Error, ErrorKind, Events, LinkId, Queue, Result, Role, Sleep, Work, sync::lock};
+use farside_wire::Poller;
+use slab::Slab;
+use std::{
+    net::IpAddr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
+
+/// A link that has been polled in vain this often is left to its wait object, even if the queue is busy.
+const PATIENCE: u32 = 1024;
+/// With no wait object, a sleep lasts an eighth of the time for which nothing has happened, within these bounds.
+const NAPS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+
+/// The queues that were opened together. The links that they initiate to one peer share scalable endpoints.
+struct Family {
+    size: usize,
+    endpoints: Mutex<Vec<Shared>>,
+}
+
+struct Shared {
+    /// The peer's device, and our address.
+    route: (u64, Option<IpAddr>),
+    endpoint: Weak<Endpoint>,
+    /// A bit for each context that has had a link. None gets a second, which might hear from the peer of the first.
+    used: u32,
+}
+
+pub struct OfiQueue {
+    device: Arc<Device>,
+    family: Arc<Family>,
+    /// Our place in the family, and our context in its endpoints.
+    index: usize,
+    links: Slab<Slot>,
+    /// The links to poll, each once.
+    awake: Vec<usize>,
+    poller: Arc<Poller>,
+    /// When the queue was first armed after anything last moved.
+    idle_since: Option<Instant>,
+}
+
+struct Slot {
+    role: Role,
+    peer: DeviceCard,
+    /// The file of the link's turn, until it is connected.
+    file: Option<OwnedFd>,
+    link: Option<Link>,
+    /// Its polls since it last moved; `None` while it is not awake.
+    idle: Option<u32>,
+}
+
+impl Slot {
+    fn wake(&mut self, key: usize, awake: &mut Vec<usize>) {
+        if self.link.is_some() && self.idle.replace(0).is_none() {
+            awake.push(key);
+        }
+    }
+}
+
+impl OfiQueue {
+    pub fn family(device: &Arc<Device>, size: usize) -> Result<Vec<Box<dyn Queue>>> {
+        let family = Arc::new(Family { size, endpoints: Mutex::default() });
+        let queue =
+            |index| {
+                let (device, family, poller) = (device.clone(), family.clone(), Arc::new(Poller::new()?));
+                Ok(Box::new(Self {
+                    device,
+                    family,
+                    index,
+                    links: Slab::new(),
+                    awake: Vec::new(),
+                    poller,
+                    idle_since: None,
+                }) as _)
+            };
+        (0..size).map(queue).collect()
+    }
+
+    /// A scalable endpoint on `route` whose context of ours is new.
+    fn scalable(&self, route: (u64, Option<IpAddr>)) -> Result<Arc<Endpoint>> {
+        let (mut endpoints, bit) = (lock(&self.family.endpoints), 1 << self.index);
+        endpoints.retain(|shared| shared.endpoint.strong_count() > 0);
+        for shared in endpoints.iter_mut().filter(|shared| shared.route == route && shared.used & bit == 0) {
+            if let Some(endpoint) = shared.endpoint.upgrade().filter(|endpoint| endpoint.is_open()) {
+                shared.used |= bit;
+                return Ok(endpoint);
+            }
+        }
+        let endpoint = Endpoint::open(&self.device, route.1, self.family.size, None)?;
+        endpoints.push(Shared { route, endpoint: Arc::downgrade(&endpoint), used: bit });
+        Ok(endpoint)
+    }
+
+    /// Keeps awake the links for which `stays` says so.
+    fn each_awake(&mut self, mut stays: impl FnMut(&mut Link, &mut u32) -> bool) {
+        self.awake.retain(|key| {
+            let Slot { link: Some(link), idle: idle @ Some(_), .. } = &mut self.links[*key] else { return false };
+            idle.take_if(|idle| !stays(link, idle)).is_none()
+        });
+    }
+}
+
+impl Queue for OfiQueue {
+    /// The endpoint waits for `connect`, whose socket shows which address leads to the peer.
+    fn open(&mut self, role: Role, peer: &[u8]) -> Result<(LinkId, Card)> {
+        let file = (role == Role::Initiator && self.device.is_shm()).then(Turn::file).transpose()?;
+        let copy =
+            file.as_ref().map(OwnedFd::try_clone).transpose().map_err(|cause| Error::os("share a file", cause))?;
+        let slot = Slot { role, peer: DeviceCard::parse(peer)?, file, link: None, idle: None };
+        Ok((LinkId(self.links.insert(slot)), Card { bytes: Vec::new(), file: copy }))
+    }
+
+    fn connect(&mut self, id: LinkId, card: Card, socket: Arc<OwnedFd>) -> Result<()> {
+        let (slot, address) = (&mut self.links[id.0], self.device.address(&socket));
+        let (role, peer, file) = (slot.role, slot.peer.id, slot.file.take().or(card.file));
+        let (endpoint, context) = if role == Role::Initiator && self.family.size > 1 {
+            (self.scalable((peer, address))?, self.index)
+        } else {
+            let lacking = || Error::new(ErrorKind::Protocol, "the link came without its shared file");
+            let turn = self.device.is_shm().then(|| Turn::new(&file.ok_or_else(lacking)?, slot.peer.process));
+            (Endpoint::open(&self.device, address, 1, turn.transpose()?)?, 0)
+        };
+        let tenant = Tenant { poller: self.poller.clone(), socket };
+        self.links[id.0].link = Some(Link::new(id, role, &self.device, (endpoint, context), tenant)?);
+        self.links[id.0].wake(id.0, &mut self.awake);
+        self.idle_since = None;
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, id: LinkId, work: &[Work]) -> Result<usize> {
+        let slot = &mut self.links[id.0];
+        // SAFETY: our caller's promise, and `close` drops the link.
+        unsafe { slot.link.as_mut().expect("only connected links are given work").post(work) };
+        slot.wake(id.0, &mut self.awake);
+        self.idle_since = None;
+        Ok(work.len())
+    }
+
+    fn poll(&mut self, events: &mut Events) -> bool {
+        if self.awake.len() < self.links.len() {
+            let wake = |key| self.links.get_mut(key).into_iter().for_each(|slot| slot.wake(key, &mut self.awake));
+            self.poller.wait(Some(Duration::ZERO), wake);
+        }
+        let mut any = false;
+        self.each_awake(|link, idle| {
+            let moved = link.advance(events);
+            (any, *idle) = (any | moved, if moved { 0 } else { idle.wrapping_add(1) });
+            *idle % PATIENCE != PATIENCE - 1 || link.rest() != Rest::Asleep
+        });
+        self.idle_since.take_if(|_| any);
+        any
+    }
+
+    fn arm(&mut self) -> Sleep {
+        let mut least = Rest::Asleep;
+        self.each_awake(|link, _| {
+            let rest = link.rest();
+            least = least.min(rest);
+            rest != Rest::Asleep
+        });
+        match least {
+            Rest::None => Sleep::No,
+            Rest::Nap => {
+                Sleep::AtMost((self.idle_since.get_or_insert_with(Instant::now).elapsed() / 8).clamp(NAPS.0, NAPS.1))
+            }
+            Rest::Asleep => Sleep::UntilWoken,
+        }
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    /// A send is acknowledged only once it has been reported, so there is nothing to add.
+    fn close(&mut self, id: LinkId, _: &mut Events) {
+        self.awake.retain(|key| *key != id.0);
+        self.links.remove(id.0);
+    }
+}

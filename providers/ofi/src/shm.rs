@@ -1,0 +1,106 @@
+//! What it takes to keep our promises on libfabric's `shm` provider.
+//!
+//! - Left alone, it serves a read by writing into the reader's process, which the reader cannot stop. An endpoint with
+//!   `FI_HMEM` never does: each process copies only between its own memory and shared buffers.
+//! - It takes spin locks in the peer's memory, so a peer that stops while it holds one would stop us for ever. The two
+//!   ends of a link therefore take [turns](Turn), and never wait for one.
+//! - Each endpoint is a file in /dev/shm, which a killed process would leave. We remove it once the peer has mapped it.
+
+use crate::{library, unavailable};
+use farside_verbs_core::{Mapping, Result};
+use std::{
+    ffi::CStr,
+    os::fd::OwnedFd,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+pub const PROVIDER: &str = "shm";
+const PREFIX: &str = "farside-ofi-";
+
+/// Refuses the releases and settings for which the first point above is not known to hold.
+pub fn check() -> Result<()> {
+    let instead = "use Farside's own `shm`";
+    if library::release() > (2, 6) {
+        return Err(unavailable(format!(
+            "libfabric's shm is known to stop writing when told only up to 2.6; {instead}"
+        )));
+    }
+    let is_on = |value: String| !["0", "off", "no", "false"].contains(&value.to_ascii_lowercase().as_str());
+    match ["FI_SHM_USE_XPMEM", "FI_SHM_USE_DSA_SAR"].into_iter().find(|name| std::env::var(name).is_ok_and(is_on)) {
+        Some(name) => Err(unavailable(format!("with {name} a copy cannot be stopped; unset it, or {instead}"))),
+        None => Ok(()),
+    }
+}
+
+/// Names this process, whatever its namespaces.
+pub fn process() -> u64 {
+    static SALT: LazyLock<u64> = LazyLock::new(|| farside_wire::random().map_or(0, u64::from_ne_bytes));
+    *SALT ^ u64::from(std::process::id())
+}
+
+/// What the names of our endpoints start with.
+pub fn node() -> String {
+    format!("{PREFIX}{:016x}", process())
+}
+
+/// Removes the file of the endpoint called `name`, if that is one of Farside's and is still there.
+pub fn unlink(name: &[u8]) {
+    let name = CStr::from_bytes_until_nul(name).ok().and_then(|name| name.to_str().ok()?.strip_prefix("fi_shm://"));
+    if let Some(name) = name.filter(|name| name.starts_with(PREFIX) && !name.contains('/')) {
+        let _ = std::fs::remove_file(format!("/dev/shm/{name}"));
+    }
+}
+
+const TAKEN: u32 = 1;
+const ENDED: u32 = 2;
+
+/// The right to call the provider, which one end of a link has at a time.
+pub struct Turn {
+    word: Mapping,
+    /// Within one process the provider shares one mapping of an endpoint, and unmaps it under the other end.
+    same_process: bool,
+}
+
+/// A turn that is under way.
+pub struct Taken<'a>(&'a AtomicU32);
+
+impl Turn {
+    /// The file that both ends of a link pass to [`Turn::new`].
+    pub fn file() -> Result<OwnedFd> {
+        Mapping::create(size_of::<u32>()).map(|(_, file)| file)
+    }
+
+    pub fn new(file: &OwnedFd, peer_process: u64) -> Result<Self> {
+        Ok(Self { word: Mapping::new(file, size_of::<u32>())?, same_process: peer_process == process() })
+    }
+
+    fn word(&self) -> &AtomicU32 {
+        // SAFETY: the mapping starts on a page, lasts as long as we do, and is only used atomically.
+        unsafe { AtomicU32::from_ptr(self.word.as_ptr().cast()) }
+    }
+
+    /// `None` if the other end has it, or has left. The link's socket reports that.
+    pub fn take(&self) -> Option<Taken<'_>> {
+        // Acquire: pairs with the release in `drop`, as in any lock.
+        let taken = self.word().compare_exchange(0, TAKEN, Ordering::Acquire, Ordering::Relaxed);
+        taken.ok().map(|_| Taken(self.word()))
+    }
+
+    /// Ends all turns, so that our endpoint may close. Closing takes no lock of the other end's.
+    pub fn end(&self) {
+        // Acquire: as in `take`.
+        while self.word().fetch_or(ENDED, Ordering::Acquire) & TAKEN != 0 && self.same_process {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Taken<'_> {
+    fn drop(&mut self) {
+        // Release: pairs with `take` and `end`.
+        self.0.fetch_and(!TAKEN, Ordering::Release);
+    }
+}
