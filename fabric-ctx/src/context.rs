@@ -43,6 +43,7 @@ pub struct Context {
     fabric: Arc<Fabric>,
     number: usize,
     channel: Option<u32>,
+    pooled: bool,
     pub(crate) mailbox: Arc<Mailbox>,
     endpoints: Arc<Endpoints>,
     /// By domain, opened on first use.
@@ -110,6 +111,7 @@ impl Context {
             number: fabric.enrol(&mailbox, channel, pooled)?,
             fabric: fabric.clone(),
             channel,
+            pooled,
             mailbox,
             endpoints: endpoints.clone(),
             queues: fabric.domains.iter().map(|_| None).collect(),
@@ -141,6 +143,9 @@ impl Context {
     /// Does a bounded amount of work without blocking, serves peers, and runs callbacks and handlers.
     /// Returns whether anything happened.
     pub fn progress(&mut self) -> bool {
+        if self.mailbox.birth.is_inherited() {
+            return false;
+        }
         let mut moved = self.advance();
         while let Some((job, result)) = self.ended.pop_front() {
             job.end(result);
@@ -209,7 +214,7 @@ impl Context {
                 self.review(route);
             }
         }
-        mail.resets.into_iter().for_each(|domain| self.reset(domain));
+
         if mail.regions_closed {
             self.abandon_closed(Duration::ZERO);
         }
@@ -275,6 +280,9 @@ impl Context {
     /// Prepares to sleep on this context's [descriptor](AsFd), and returns for how long at most; `None` is no limit.
     /// Call it after a [`Context::progress`] in which nothing happened, and call that again after the sleep.
     pub fn arm(&mut self) -> Option<Duration> {
+        if self.mailbox.birth.is_inherited() {
+            return Some(TICK);
+        }
         self.note_hang_ups();
         let reports = self.ended.len() + self.completed.len() + self.received.len();
         if self.mailbox.is_flagged() || reports + self.broken.len() + self.ready.len() > 0 {
@@ -299,7 +307,7 @@ impl Context {
     /// Makes progress until something happens or `timeout` passes, spinning briefly and then sleeping.
     /// Returns whether something happened.
     pub fn wait(&mut self, timeout: Option<Duration>) -> bool {
-        self.wait_with(timeout, Self::progress)
+        !self.mailbox.birth.is_inherited() && self.wait_with(timeout, Self::progress)
     }
 
     fn wait_with(&mut self, timeout: Option<Duration>, step: fn(&mut Self) -> bool) -> bool {
@@ -357,6 +365,15 @@ impl AsFd for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.mailbox.birth.is_inherited() {
+            // Closing any of this would close it for the parent too.
+            return std::mem::forget((
+                std::mem::take(&mut self.queues),
+                std::mem::take(&mut self.operations),
+                self.fabric.clone(),
+                self.endpoints.clone(),
+            ));
+        }
         self.shut_down();
         self.fabric.leave(self.number);
         self.ended.drain(..).for_each(|(job, result)| job.end(result));

@@ -19,7 +19,8 @@ impl Endpoints {
         let spare = &mut lock(&self.spare)[index];
         if spare.is_empty() {
             let queues = self.contexts.min(domain.caps().max_queues);
-            *spare = domain.endpoint(if queues > 1 { Endpoint::Scalable(queues) } else { Endpoint::Normal })?;
+            let scalable = (queues > 1).then(|| domain.endpoint(Endpoint::Scalable(queues)).ok()).flatten();
+            *spare = scalable.map_or_else(|| domain.endpoint(Endpoint::Normal), Ok)?;
         }
         Ok(spare.pop().expect("an endpoint has a queue"))
     }

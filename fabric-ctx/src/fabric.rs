@@ -3,9 +3,9 @@
 use crate::{
     Context, Peer,
     endpoints::Endpoints,
-    mailbox::{Contents, Letter, Mailbox},
+    mailbox::{Letter, Mailbox},
 };
-use farside_verbs_core::{Caps, Domain, Error, Result, sync::lock};
+use farside_verbs_core::{Caps, Domain, Error, Registered, Result, Role, sync::lock};
 use farside_wire::{Channel, Exports, LinkReply, LinkRequest, engine_closed};
 use slab::Slab;
 use std::{
@@ -117,30 +117,34 @@ impl Fabric {
         self.serials.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn tell(&self, whom: impl Fn(&Entry) -> bool, change: impl Fn(&mut Contents)) {
-        let contexts = lock(&self.contexts);
-        contexts.iter().flatten().filter(|(_, entry)| whom(entry)).for_each(|(_, entry)| entry.mailbox.post(&change));
-    }
-
     /// Has every context look at its sessions again.
     pub fn sessions_changed(&self) {
-        self.tell(|_| true, |contents| contents.sessions_changed = true);
+        for (_, entry) in lock(&self.contexts).iter().flatten() {
+            entry.mailbox.post(|contents| contents.sessions_changed = true);
+        }
     }
 
-    /// Has each context that a runtime owns fail its operations on closed regions, before it next polls.
-    pub fn regions_closed(&self) {
+    fn owned(&self, which: impl Fn(&Entry) -> bool) -> Vec<Arc<Mailbox>> {
+        let contexts = lock(&self.contexts);
+        let owned = contexts.iter().flatten().filter(|(_, entry)| !entry.pooled && which(entry));
+        owned.map(|(_, entry)| entry.mailbox.clone()).collect()
+    }
+
+    /// Makes the operations that runtimes' contexts have on `region`, which is closed, quiet at once. They fail when
+    /// their contexts next make progress.
+    pub fn region_closed(&self, region: &Registered) {
         // SeqCst: a context raises `busy` and then checks the region; we have closed the region and now check `busy`.
-        self.tell(|entry| !entry.pooled && entry.mailbox.busy.load(Ordering::SeqCst), |c| c.regions_closed = true);
+        for mailbox in self.owned(|entry| region.is_in_use() && entry.mailbox.busy.load(Ordering::SeqCst)) {
+            mailbox.post(|contents| contents.regions_closed = true);
+            mailbox.cut(Role::Initiator, |_| true);
+        }
     }
 
-    /// Has each context that a runtime owns close the links that it accepted on `domain`, before it next polls.
+    /// Closes the links that runtimes' contexts accepted on `domain`.
     pub fn reset(&self, domain: usize) {
-        let add = |contents: &mut Contents| {
-            if !contents.resets.contains(&domain) {
-                contents.resets.push(domain);
-            }
-        };
-        self.tell(|entry| entry.channel.is_some(), add);
+        for mailbox in self.owned(|entry| entry.channel.is_some()) {
+            mailbox.cut(Role::Target, |other| other == domain);
+        }
     }
 
     /// Passes a link request on to the context with its channel, or tells the peer that there is none yet.
@@ -153,10 +157,13 @@ impl Fabric {
         }
     }
 
-    /// Refuses new contexts, and has the open ones fail all their work.
+    /// Refuses new contexts, fences the links of those that runtimes own, and has all fail their work.
     pub fn close(&self) {
         let contexts = lock(&self.contexts).take();
-        contexts.iter().flatten().for_each(|(_, entry)| entry.mailbox.post(|contents| contents.engine_closed = true));
+        for (_, Entry { mailbox, .. }) in contexts.into_iter().flatten() {
+            mailbox.post(|contents| contents.engine_closed = true);
+            [Role::Initiator, Role::Target].into_iter().for_each(|role| mailbox.cut(role, |_| true));
+        }
     }
 }
 

@@ -116,9 +116,12 @@ impl<'a> Group<'a> {
         })
     }
 
-    /// Where the segments of the next piece of work go. What is there already must stay.
+    /// Where the segments of the next piece of work go.
+    ///
+    /// # Safety
+    /// What is there already stays, and what is added goes to [`Group::transfer`] before any other call.
     #[inline]
-    pub fn segments(&mut self) -> &mut Vec<Segment> {
+    pub unsafe fn segments(&mut self) -> &mut Vec<Segment> {
         &mut self.record.segments
     }
 

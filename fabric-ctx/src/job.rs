@@ -2,6 +2,7 @@
 
 use crate::Lanes;
 use farside_verbs_core::Result;
+use farside_wire::Moved;
 
 /// An operation that produces its work a group at a time. The context holds it until all that work has retired, so
 /// whatever the job holds stays alive for as long as a provider may touch it.
@@ -12,6 +13,9 @@ pub trait Job: Send {
     /// Fills one group on a lane of the kind that it wants; one has room. Only a job that wants [`Want::Message`] may
     /// fill none, which holds up the messages behind it until it is asked again.
     fn fill(&mut self, lanes: Lanes<'_>) -> Result<()>;
+
+    /// The bytes that it moves in all.
+    fn moved(&self) -> Moved;
 
     /// Fails if local memory that it needs has been closed.
     fn check(&self) -> Result<()>;

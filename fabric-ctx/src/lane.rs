@@ -35,7 +35,7 @@ pub struct Lane {
     pub partial: Vec<u8>,
     /// Links that broke since work last completed.
     pub breaks: u32,
-    /// Whether it has had a link, whose messages the next one goes on from.
+    /// Whether it has had a link, so that its work may be a repeat.
     pub resumes: bool,
     pub watch: Watch,
 }

@@ -18,9 +18,11 @@ mod peer;
 mod pool;
 mod record;
 mod simple;
+mod tether;
 
 pub use context::{Context, Ticket};
 pub use fabric::{Fabric, Settings};
+pub use farside_wire::Moved;
 pub use group::{Group, Keys, Lanes};
 pub use job::{Job, Want};
 pub use message::{MAX_MESSAGE, Message, Tag};

@@ -1,10 +1,10 @@
 //! How other threads reach a context.
 
-use crate::Peer;
-use farside_verbs_core::{Result, sync::lock};
-use farside_wire::{Bell, Channel, LinkReply, LinkRequest, Poller, Readiness};
+use crate::{Peer, tether::Tether};
+use farside_verbs_core::{Result, Role, sync::lock};
+use farside_wire::{Bell, Birth, Channel, LinkReply, LinkRequest, Poller, Readiness};
 use std::sync::{
-    Arc, Mutex,
+    Arc, Mutex, Weak,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -17,6 +17,9 @@ pub struct Mailbox {
     pub bell: Bell,
     /// The context has operations, and so must hear of regions that close.
     pub busy: AtomicBool,
+    pub birth: Birth,
+    /// The queues of a context that a runtime owns, each with its domain.
+    pub tethers: Mutex<Vec<(usize, Weak<Tether>)>>,
     flagged: AtomicBool,
     contents: Mutex<Contents>,
 }
@@ -27,8 +30,7 @@ pub struct Contents {
     /// A session was lost or gave credit back.
     pub sessions_changed: bool,
     pub regions_closed: bool,
-    /// Domains whose accepted links must be closed.
-    pub resets: Vec<usize>,
+
     pub engine_closed: bool,
 }
 
@@ -43,8 +45,19 @@ impl Mailbox {
     pub fn new() -> Result<Arc<Self>> {
         let (poller, bell) = (Poller::new()?, Bell::new()?);
         poller.add(&bell, WAKE, Readiness::Readable)?;
-        let (busy, flagged, contents) = Default::default();
-        Ok(Arc::new(Self { poller, bell, busy, flagged, contents }))
+        let (busy, tethers, flagged, contents) = Default::default();
+        Ok(Arc::new(Self { poller, bell, busy, birth: Birth::now(), tethers, flagged, contents }))
+    }
+
+    /// Fences the links with `role` in the domains that `which` picks, and wakes the owner to recover.
+    pub fn cut(&self, role: Role, which: impl Fn(usize) -> bool) {
+        let tethers = lock(&self.tethers).clone();
+        tethers
+            .iter()
+            .filter(|tether| which(tether.0))
+            .filter_map(|tether| tether.1.upgrade())
+            .for_each(|tether| tether.cut(role));
+        self.post(|_| ());
     }
 
     pub fn post(&self, change: impl FnOnce(&mut Contents)) {

@@ -4,8 +4,8 @@ use farside_verbs_core::{
     Atomic, EngineId, Error, Mapping, MemoryKind, Registered, Remote, RemoteState, Result, Segment,
     copy::{self, Block, Destination},
 };
-use farside_wire::Session;
-use std::{fmt, sync::Arc};
+use farside_wire::{Moved, Session};
+use std::{fmt, sync::Arc, time::Duration};
 
 /// Up to this many bytes of mapped memory are copied by the caller, with no queue in between.
 pub const MAX_INLINE: usize = 32 << 10;
@@ -36,6 +36,14 @@ pub enum Direction {
     Write,
 }
 
+impl Direction {
+    /// `bytes` that go this way.
+    #[inline]
+    pub fn moved(self, bytes: usize) -> Moved {
+        if self == Self::Write { Moved { written: bytes, read: 0 } } else { Moved { written: 0, read: bytes } }
+    }
+}
+
 impl fmt::Display for Direction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Read { "read" } else { "write" })
@@ -61,6 +69,13 @@ impl Peer {
         &self.rails
     }
 
+    /// Counts an operation that ended inside its call, and passes its outcome on.
+    #[inline]
+    pub fn counted<T>(&self, moved: Moved, result: Result<T>) -> Result<T> {
+        self.session.tally().count(result.is_ok().then_some(moved), Duration::ZERO);
+        result
+    }
+
     /// Checks that bytes may move between the two regions in that direction.
     #[inline]
     pub fn check(&self, direction: Direction, local: &Registered, remote: &Remote) -> Result<()> {
@@ -79,6 +94,9 @@ impl Peer {
         if remote.engine != self.session.hello().engine {
             return Err(self.invalid("the remote region does not belong to"));
         }
+        if remote.software.mapping.as_ref().is_some_and(|mapping| mapping.size() as u64 != remote.len) {
+            return Err(self.invalid("the mapping is not as long as the region of"));
+        }
         if writing && !remote.writable {
             return Err(self.invalid("cannot change a read-only region of"));
         }
@@ -94,7 +112,7 @@ impl Peer {
     #[inline(always)]
     pub fn check_range(&self, direction: Direction, sizes: (usize, u64), range: [i128; 3]) -> Result<Segment> {
         let [local, remote, len] = range;
-        if (local | remote | len) < 0 || local + len > sizes.0 as i128 || remote + len > sizes.1.into() {
+        if (local | remote | len) >> 64 != 0 || local + len > sizes.0 as i128 || remote + len > sizes.1.into() {
             return Err(self.bad_range(direction, sizes, local, remote, len));
         }
         Ok(Segment { local: local as usize, remote: remote as u64, len: len as usize })
@@ -105,7 +123,7 @@ impl Peer {
         let what = format!("{direction} of {len} bytes");
         Error::invalid(if (local | remote | len) < 0 {
             format!("{what} at local offset {local} and remote offset {remote}: none of them may be negative")
-        } else if local + len > sizes.0 as i128 {
+        } else if local.saturating_add(len) > sizes.0 as i128 {
             format!("{what} at local offset {local} overruns the local region ({} bytes)", sizes.0)
         } else {
             format!(
@@ -135,10 +153,10 @@ impl Peer {
         Ok(())
     }
 
-    /// The mapping of `remote`, if it has one and the peer is not known to be lost.
+    /// The mapping of `remote`, if it has one and nothing stands in the way of using it at once.
     #[inline]
     fn mapping<'a>(&self, remote: &'a Remote) -> Option<&'a Mapping> {
-        remote.software.mapping.as_ref().filter(|_| self.session.is_up())
+        remote.software.mapping.as_ref().filter(|_| self.session.is_up() && !self.session.has_strays())
     }
 
     #[inline]
@@ -188,8 +206,9 @@ impl Peer {
         self.check_atomic(remote, offset, atomic)?;
         Ok(self.mapping(remote).map(|mapping| {
             // SAFETY: the word is within the remote region, and so within its mapping.
-            let old = self.through(mapping, |far| unsafe { atomic.apply(far.add(offset as usize)) })?;
-            old.ok_or_else(|| self.invalid("the atomic is misaligned in the memory of"))
+            let old = self.through(mapping, |far| unsafe { atomic.apply(far.add(offset as usize)) });
+            let misaligned = || self.invalid("the atomic is misaligned in the memory of");
+            self.counted(Moved::default(), old.and_then(|old| old.ok_or_else(misaligned)))
         }))
     }
 }

@@ -1,6 +1,7 @@
 //! Contexts for callers who do not own one.
 
 mod shared;
+mod wakers;
 mod watched;
 
 use crate::{
@@ -116,7 +117,7 @@ impl Pool {
 
     /// Cancels the operations whose local memory has been closed, and returns once they are quiet.
     pub fn abandon_closed(&self) {
-        // SeqCst: as in `Fabric::regions_closed`.
+        // SeqCst: as in `Fabric::region_closed`.
         for shared in self.opened().filter(|shared| shared.mailbox.busy.load(Ordering::SeqCst)) {
             shared.with(|context| context.abandon_closed(context.grace()));
         }

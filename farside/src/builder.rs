@@ -22,6 +22,8 @@ pub struct Builder {
     pub(crate) selection: Selection,
     pub(crate) copy_threads: usize,
     pub(crate) settings: Settings,
+    #[cfg(feature = "metrics")]
+    pub(crate) metrics: Option<Duration>,
 }
 
 impl Default for Builder {
@@ -36,6 +38,8 @@ impl Default for Builder {
             contexts: cores.min(8),
             selection: Selection::default(),
             copy_threads: (cores - 1).min(3),
+            #[cfg(feature = "metrics")]
+            metrics: None,
             settings: Settings {
                 timeout: Duration::from_secs(30),
                 spin: Duration::from_micros(200),
@@ -125,6 +129,13 @@ impl Builder {
     /// How many unfinished transfers one context holds for one peer before a submit waits. By default 65536.
     pub fn max_operations(mut self, count: usize) -> Self {
         self.settings.max_operations = count;
+        self
+    }
+
+    /// Publishes [`Engine::stats`] to the `metrics` facade at this interval, which is at least 10 ms.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self, interval: Duration) -> Self {
+        self.metrics = Some(interval.max(MIN_TIMEOUT));
         self
     }
 

@@ -1,20 +1,27 @@
 //! The parts of an engine, joined together.
 
-use crate::{Builder, EngineId, Result, events::Changes, providers, region::Owned};
+use crate::{Builder, EngineId, Result, events::Changes, providers, region::Owned, stats::Roll};
 use farside_fabric_ctx::{Fabric, Pool, Shared};
 use farside_mesh::{Peers, Router};
 use farside_notify::{Counters, Inbox};
 use farside_transfer::Transfers;
 use farside_verbs_core::{Revocation, sync::lock};
 use farside_wire::{
-    Change, Channel, Exports, Hello, LinkReply, LinkRequest, Listen, Listener, Session, Switchboard, engine_closed,
-    random,
+    Birth, Change, Channel, Exports, Hello, LinkReply, LinkRequest, Listen, Listener, Session, Switchboard,
+    engine_closed, random,
 };
 use slab::Slab;
-use std::sync::{Arc, Mutex, Weak};
+use std::{
+    mem::ManuallyDrop,
+    ops::Deref,
+    sync::{Arc, Mutex, Weak, mpsc},
+};
 
 /// What every handle holds. The last one to go closes the engine.
-pub(crate) struct Core {
+pub(crate) struct Core(ManuallyDrop<Parts>);
+
+pub(crate) struct Parts {
+    pub birth: Birth,
     pub id: EngineId,
     pub name: String,
     /// Its providers were asked for by name, so each must take every region.
@@ -29,6 +36,8 @@ pub(crate) struct Core {
     pub regions: Mutex<Option<Slab<Weak<Owned>>>>,
     /// Held while closing, so that a second caller returns no sooner than the first.
     closing: Mutex<()>,
+    /// Dropping this ends the thread that publishes metrics.
+    publisher: Mutex<Option<mpsc::Sender<()>>>,
 }
 
 /// The parts that hear from the switchboard. Its calls come from inside contexts, so they must never hold the core,
@@ -38,6 +47,7 @@ pub(crate) struct Hub {
     pub router: Router,
     pub peers: Peers,
     pub changes: Changes,
+    pub roll: Arc<Roll>,
     /// The contexts that serve peers. The core closes it before it lets go of the hub.
     pub serving: Pool,
 }
@@ -52,6 +62,12 @@ impl Core {
         let (name, router) = (name.unwrap_or_else(host), Router::new(id, domains.clone(), others));
         let hello = Hello { engine: id, name: name.clone(), timeout: settings.timeout, domains: router.cards() };
 
+        let roll = Arc::<Roll>::default();
+        #[cfg(feature = "metrics")]
+        let publisher =
+            builder.metrics.map(|every| crate::stats::publish::start(name.clone(), roll.clone(), every)).transpose()?;
+        #[cfg(not(feature = "metrics"))]
+        let publisher = None;
         let fabric = Fabric::new(domains, exports.clone(), settings)?;
         let (inbox, counters) = (Arc::<Inbox>::default(), Arc::<Counters>::default());
         let receivers = (inbox.clone(), counters.clone());
@@ -59,10 +75,12 @@ impl Core {
             farside_notify::equip(context, &receivers.0, &receivers.1)
         })?;
         let transfers = Transfers::new(&fabric, contexts, selection)?;
-        let hub = Arc::new(Hub { fabric, router, peers: Peers::default(), changes: Changes::default(), serving });
+        let hub = Arc::new(Hub { fabric, router, peers: Peers::default(), changes: Changes::default(), roll, serving });
         let switchboard = Switchboard::new(hello, listen, exports.clone(), Arc::<Hub>::downgrade(&hub))?;
         let (strict, regions) = (providers.is_some() || !custom.is_empty(), Mutex::new(Some(Slab::new())));
-        Ok(Arc::new(Self {
+        Ok(Arc::new(Self(ManuallyDrop::new(Parts {
+            birth: Birth::now(),
+            publisher: Mutex::new(publisher),
             id,
             name,
             strict,
@@ -74,17 +92,18 @@ impl Core {
             counters,
             regions,
             closing: Mutex::default(),
-        }))
+        }))))
     }
 
     pub fn check_open(&self) -> Result<()> {
+        self.birth.check()?;
         lock(&self.regions).as_ref().map(drop).ok_or_else(engine_closed)
     }
 
     /// The contexts that a thread drives while it waits to hear from a peer: those that serve, and its own, whose
     /// transfers the peer may be waiting for in turn.
-    pub fn listeners(&self) -> impl Iterator<Item = &Arc<Shared>> {
-        self.hub.serving.opened().chain(self.transfers.pool().current())
+    pub fn listeners(&self) -> Result<impl Iterator<Item = &Arc<Shared>>> {
+        self.birth.check().map(|()| self.hub.serving.opened().chain(self.transfers.pool().current()))
     }
 
     /// Finishes a revocation on the devices of `domains` whose own is no fence.
@@ -96,12 +115,14 @@ impl Core {
     }
 
     pub fn close(&self) -> Result<()> {
+        self.birth.check()?;
         let _alone = lock(&self.closing);
         let Some(regions) = lock(&self.regions).take() else { return Ok(()) };
         self.switchboard.close();
         self.hub.fabric.close();
         self.transfers.pool().close();
         self.hub.serving.close();
+        lock(&self.publisher).take();
         self.inbox.close();
         self.counters.close();
         self.hub.changes.close();
@@ -115,8 +136,20 @@ impl Core {
 
 impl Drop for Core {
     fn drop(&mut self) {
-        // Only regions can fail to close, and each holds the core, so none is left.
-        let _ = self.close();
+        // A fork leaves it all to the parent. Otherwise only regions can fail to close, and none is left.
+        if self.close().is_ok() {
+            // SAFETY: nothing uses the parts after this.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
+    }
+}
+
+impl Deref for Core {
+    type Target = Parts;
+
+    #[inline]
+    fn deref(&self) -> &Parts {
+        &self.0
     }
 }
 
@@ -132,8 +165,12 @@ impl Listener for Hub {
 
     fn changed(&self, session: &Arc<Session>, change: Change) {
         let loss = match change {
-            Change::Credited => return self.fabric.sessions_changed(),
-            Change::Joined => None,
+            Change::Unblocked => return self.fabric.sessions_changed(),
+            Change::Joined => {
+                tracing::debug!(peer = session.label(), "joined");
+                self.roll.add(session);
+                None
+            }
             Change::Lost(error) => {
                 tracing::info!(peer = session.label(), %error, "disconnected");
                 self.peers.forget(session);

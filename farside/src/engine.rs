@@ -1,8 +1,8 @@
 //! The engine: one process's end of every transfer.
 
 use crate::{
-    Builder, Context, Counter, EngineId, Memory, Message, Notification, Pages, Peer, PeerEvent, Region, Result,
-    core::Core,
+    Builder, Context, Counter, EngineId, Memory, Message, Notification, Pages, Peer, PeerEvent, PeerStats, Region,
+    Result, core::Core,
 };
 use farside_wire::Address;
 use std::{
@@ -69,7 +69,7 @@ impl Engine {
 
     /// The next notification from any peer, or `None` once `timeout` has passed.
     pub fn next_notification(&self, timeout: Option<Duration>) -> Result<Option<Notification>> {
-        Ok(self.0.inbox.next(self.0.listeners(), timeout)?.map(|note| Notification::new(&self.0, note)))
+        Ok(self.0.inbox.next(self.0.listeners()?, timeout)?.map(|note| Notification::new(&self.0, note)))
     }
 
     /// The next notification, for async code on any executor. Dropping the future loses none.
@@ -79,18 +79,25 @@ impl Engine {
 
     /// The next notification; or else `waker` is woken, from a thread of the engine, when there may be one.
     pub fn poll_notification(&self, waker: &Waker) -> Poll<Result<Notification>> {
-        self.0.inbox.poll_next(self.0.listeners(), waker).map_ok(|note| Notification::new(&self.0, note))
+        self.0.inbox.poll_next(self.0.listeners()?, waker).map_ok(|note| Notification::new(&self.0, note))
     }
 
     /// A counter that fires after `expected` transfers with [`Notify::Count(id)`](crate::Notify::Count) have arrived,
     /// from any peers and in any order. Arrivals that came early count, and any beyond go to the id's next counter.
     pub fn counter(&self, id: u32, expected: u64) -> Result<Counter> {
+        self.0.birth.check()?;
         Ok(Counter { counter: self.0.counters.expect(id, expected)?, core: self.0.clone() })
     }
 
     /// The next peer to join or be lost, or `None` once `timeout` has passed. The latest 4096 events are kept.
     pub fn next_peer_event(&self, timeout: Option<Duration>) -> Result<Option<PeerEvent>> {
+        self.0.birth.check()?;
         self.0.hub.changes.next(&self.0, timeout)
+    }
+
+    /// The counts of each peer that is connected, or that was lost and is still held by a handle or an unread event.
+    pub fn stats(&self) -> Result<Vec<PeerStats>> {
+        self.0.birth.check().map(|()| self.0.hub.roll.stats())
     }
 
     /// A context for a runtime to own and drive, with no thread behind it. Peers' engines serve its operations.
@@ -103,6 +110,7 @@ impl Engine {
     /// With `first_channel`, they get that channel and those after it. Each then exchanges operations and
     /// [messages](Context::send) with every peer's context of the same channel, and serves only while it is driven.
     pub fn contexts(&self, count: usize, first_channel: Option<u32>) -> Result<Vec<Context>> {
+        self.0.birth.check()?;
         self.0.hub.fabric.contexts(count, first_channel)
     }
 

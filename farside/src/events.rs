@@ -33,7 +33,7 @@ impl Notification {
 }
 
 /// From [`Engine::counter`](crate::Engine::counter). It is also a [`Future`]. Dropping it before it fires discards
-/// the arrivals that it has had.
+/// its arrivals, late ones too. Give the next counter another id then, since nothing tells its arrivals from those.
 pub struct Counter {
     pub(crate) counter: farside_notify::Counter,
     pub(crate) core: Arc<Core>,
@@ -42,18 +42,18 @@ pub struct Counter {
 impl Counter {
     /// Waits until it fires, or gives [`ErrorKind::Timeout`](crate::ErrorKind::Timeout) after `timeout`.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        self.counter.wait(self.core.listeners(), timeout)
+        self.counter.wait(self.core.listeners()?, timeout)
     }
 
     /// How many of its arrivals have come.
     pub fn arrived(&self) -> u64 {
-        self.core.listeners().for_each(|context| context.poll());
+        self.core.listeners().into_iter().flatten().for_each(|context| context.poll());
         self.counter.arrived()
     }
 
     /// Whether it has fired; or else `waker` is woken, from a thread of the engine, when it does.
     pub fn poll_fired(&self, waker: &Waker) -> Poll<Result<()>> {
-        self.counter.poll(self.core.listeners(), waker)
+        self.counter.poll(self.core.listeners()?, waker)
     }
 }
 

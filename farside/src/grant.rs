@@ -3,7 +3,7 @@
 use crate::{Error, Pages, Region, Result, core::Core};
 use farside_mesh::{Described, PagesDescriptor, RegionDescriptor};
 use farside_transfer::Regions;
-use farside_verbs_core::{Addressing, Registered, Registration};
+use farside_verbs_core::{Addressing, Registered, Registration, sync::lock};
 use farside_wire::Shape;
 use std::{
     fmt,
@@ -31,6 +31,7 @@ type ByDomain = Vec<Option<Box<dyn Registration>>>;
 impl DeviceGrants {
     /// `None` if no device is involved.
     fn new(core: &Core, regions: &[Region], range: &Range<usize>) -> Result<Option<Arc<Self>>> {
+        core.birth.check()?;
         if range.is_empty() || core.hub.fabric.limits().iter().all(|caps| caps.addressing != Addressing::Device) {
             return regions.iter().try_for_each(|region| region.registered().check_open()).map(|()| None);
         }
@@ -122,7 +123,8 @@ impl Grant {
     /// Ends the grant. After this returns, no peer changes a byte through it, even one that is frozen in mid-write.
     /// A read or write that overlaps the call fails, and other transfers go on. It never waits for a peer.
     pub fn revoke(&self) -> Result<()> {
-        let mut revoked = farside_verbs_core::sync::lock(&self.revoked);
+        self.core.birth.check()?;
+        let mut revoked = lock(&self.revoked);
         if *revoked {
             return Ok(());
         }
@@ -141,7 +143,9 @@ impl Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         if let Err(error) = self.revoke() {
-            tracing::error!(%error, "leaking a grant that peers may still use");
+            if !self.core.birth.is_inherited() {
+                tracing::error!(%error, "leaking a grant that peers may still use");
+            }
             std::mem::forget(self.devices.take());
         }
     }

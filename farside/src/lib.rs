@@ -35,6 +35,7 @@ mod pages;
 mod peer;
 mod providers;
 mod region;
+mod stats;
 
 pub use builder::Builder;
 pub use engine::Engine;
@@ -46,8 +47,10 @@ pub use farside_transfer::{Numbers, Transfer};
 pub use farside_verbs_core::{
     Atomic, AtomicOp, Caps, Domain, EngineId, Error, ErrorKind, Memory, MemoryKind, RemoteState, Result, Width,
 };
+pub use farside_wire::Counts;
 pub use grant::Grant;
 pub use pages::{Pages, RemotePages};
 pub use peer::{Peer, RemoteRegion};
 pub use providers::{DeviceInfo, ProviderInfo, info};
 pub use region::{Region, View};
+pub use stats::PeerStats;

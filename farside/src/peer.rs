@@ -58,6 +58,7 @@ impl Peer {
     #[inline]
     fn open(&self) -> Result<&Arc<farside_fabric_ctx::Peer>> {
         let session = self.peer.session();
+        self.core.birth.check()?;
         if self.hold.as_ref().is_some_and(|hold| hold.is_released()) {
             return Err(self.closed());
         }
@@ -191,7 +192,7 @@ impl Peer {
     /// Disconnects, which fails the transfers under way in both directions. If `connect` was called more than once
     /// for this peer, the connection stays until each of those handles is closed or dropped.
     pub fn close(&self) {
-        if self.hold.as_ref().is_none_or(|hold| hold.close()) {
+        if !self.core.birth.is_inherited() && self.hold.as_ref().is_none_or(|hold| hold.close()) {
             self.peer.session().close(self.closed());
         }
     }

@@ -37,6 +37,8 @@ pub(crate) struct Owned {
 struct State {
     /// Closing has succeeded.
     closed: bool,
+    /// Its descriptor was taken.
+    described: bool,
     /// The grants that devices hold, which closing must end too.
     grants: Vec<Weak<DeviceGrants>>,
 }
@@ -49,6 +51,7 @@ pub struct View {
 
 impl Region {
     pub(crate) fn new(core: &Arc<Core>, memory: Memory) -> Result<Self> {
+        core.birth.check()?;
         let registered = Arc::new(Registered::new(Arc::new(memory), core.id, core.hub.fabric.domains()));
         let refusals: Vec<&Error> = registered.registrations().filter_map(Result::err).collect();
         if let Some(&refusal) = refusals.first() {
@@ -109,6 +112,7 @@ impl Region {
 
     /// A hold on the memory that outlasts [`Region::close`]. No peer changes the memory after that.
     pub fn view(&self) -> Result<View> {
+        self.0.core.birth.check()?;
         let _not_closing = lock(&self.0.state);
         self.registered().check_open()?;
         Ok(View { memory: self.registered().memory().clone(), _counted: self.0.views.clone() })
@@ -117,6 +121,9 @@ impl Region {
     /// What a peer gives to [`Peer::region`](crate::Peer::region). It holds the key to the whole region.
     pub fn descriptor(&self) -> Vec<u8> {
         let (registered, memory) = (self.registered(), self.registered().memory());
+        if !self.0.core.birth.is_inherited() {
+            lock(&self.0.state).described = true;
+        }
         RegionDescriptor {
             engine: self.0.core.id,
             key: self.0.key,
@@ -155,10 +162,11 @@ impl Owned {
     }
 
     pub fn close(&self) -> Result<()> {
+        self.core.birth.check()?;
         // Ending transfers may close other regions, so that comes before the lock.
         self.registered[0].close();
         self.core.transfers.pool().abandon_closed();
-        self.core.hub.fabric.regions_closed();
+        self.core.hub.fabric.region_closed(&self.registered[0]);
         self.withdraw()
     }
 
@@ -175,7 +183,8 @@ impl Owned {
         }
         let devices = || registered.registrations().enumerate().filter_map(|(domain, r)| Some((domain, r.ok()??)));
         result = devices().map(|(_, registration)| registration.revoke()).fold(result, Result::and);
-        core.fence(devices().map(|(domain, _)| domain));
+        // No peer can be using keys that were never given out.
+        core.fence(devices().map(|(domain, _)| domain).filter(|_| state.described || !state.grants.is_empty()));
         // Devices first: one still pins the old pages, so a write that it took after the move would be done, yet lost.
         result = result.and(registered.memory().withdraw(Arc::strong_count(&self.views) > 1));
         state.closed = result.is_ok();
@@ -193,6 +202,9 @@ unsafe impl Regions for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
+        if self.core.birth.is_inherited() {
+            return std::mem::forget(self.registered[0].clone());
+        }
         // No transfer of the pool holds the region, and those of a runtime's own contexts may go on.
         if let Err(error) = self.withdraw() {
             tracing::error!(%error, "leaking a region that peers may still reach");

@@ -6,13 +6,14 @@ use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
 use farside_wire::{Session, engine_closed};
 use rustc_hash::FxHashMap;
 use std::{
-    collections::hash_map::Entry,
+    collections::{VecDeque, hash_map::Entry},
     sync::{Arc, Mutex},
     task::{Poll, Waker},
     time::Duration,
 };
 
 const ARRIVAL: usize = size_of::<u32>();
+const MAX_ABANDONED: usize = 65536;
 
 /// An engine's counters, by id.
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Counters(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     slots: FxHashMap<u32, Slot>,
+    /// The ids of the latest counters to be abandoned.
+    abandoned: VecDeque<u32>,
     closed: bool,
 }
 
@@ -32,6 +35,8 @@ enum Slot {
         first: Arc<Session>,
     },
     Awaited(Arc<Watched<Progress>>),
+    /// The counter was dropped, and this many of its arrivals have yet to come and be discarded.
+    Abandoned(u64),
 }
 
 #[derive(Default)]
@@ -46,7 +51,7 @@ impl Progress {
     }
 }
 
-/// Fires once its arrivals have come. Dropping it before then discards those that it has had.
+/// Fires once its arrivals have come. Dropping it before then discards them, and those still to come.
 pub struct Counter {
     counters: Arc<Counters>,
     id: u32,
@@ -73,6 +78,7 @@ impl Counters {
                 (missing, creditor) = (expected - *arrivals, Some(first.clone()));
                 table.slots.remove(&id);
             }
+            Some(Slot::Abandoned(_)) => drop(table.slots.remove(&id)),
             None => {}
         }
         let progress = Arc::<Watched<Progress>>::default();
@@ -94,6 +100,10 @@ impl Counters {
                     *arrivals += 1;
                     None
                 }
+                Slot::Abandoned(missing) => {
+                    *missing -= 1;
+                    (*missing == 0).then(|| entry.remove())
+                }
                 Slot::Awaited(progress) => {
                     let missing = progress.with(|progress| {
                         progress.missing -= 1;
@@ -111,7 +121,7 @@ impl Counters {
 
     /// Fails the counters that have yet to fire.
     pub fn close(&self) {
-        let table = std::mem::replace(&mut *lock(&self.0), Table { slots: FxHashMap::default(), closed: true });
+        let table = std::mem::replace(&mut *lock(&self.0), Table { closed: true, ..Table::default() });
         for slot in table.slots.into_values() {
             if let Slot::Awaited(progress) = slot {
                 progress.update(|progress| progress.closed = true);
@@ -142,10 +152,17 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
-        if let Entry::Occupied(entry) = lock(&self.counters.0).slots.entry(self.id)
-            && matches!(entry.get(), Slot::Awaited(progress) if Arc::ptr_eq(progress, &self.progress))
+        let Table { slots, abandoned, .. } = &mut *lock(&self.counters.0);
+        if !matches!(slots.get(&self.id), Some(Slot::Awaited(progress)) if Arc::ptr_eq(progress, &self.progress)) {
+            return;
+        }
+        slots.insert(self.id, Slot::Abandoned(self.progress.with(|progress| progress.missing)));
+        abandoned.push_back(self.id);
+        if abandoned.len() > MAX_ABANDONED
+            && let Some(Entry::Occupied(oldest)) = abandoned.pop_front().map(|id| slots.entry(id))
+            && matches!(oldest.get(), Slot::Abandoned(_))
         {
-            entry.remove();
+            oldest.remove();
         }
     }
 }

@@ -38,6 +38,7 @@ fn receive(
     if !peer.session().credit().try_hold(cost(payload.len())) {
         return Err("more notifications than it had credit for");
     }
+    peer.session().tally().count_notification();
     match value {
         Some(id) if tag == Tag::COUNT => counters.arrive(id, peer.session()),
         immediate => inbox.push(Note { peer: peer.clone(), payload: payload.into(), immediate }),

@@ -6,7 +6,7 @@ use crate::{
     planner::{Cursor, Limits},
 };
 use crossbeam_queue::ArrayQueue;
-use farside_fabric_ctx::{Direction, Group, Job, Lanes, MAX_INLINE, Peer, Want};
+use farside_fabric_ctx::{Direction, Group, Job, Lanes, MAX_INLINE, Moved, Peer, Want};
 use farside_notify::Outgoing;
 use farside_verbs_core::{Atomic, Error, Registered, Remote, RemoteState, Result, Segment};
 use std::sync::{
@@ -95,10 +95,13 @@ impl Copy {
         while !self.is_posted() && !group.is_full() {
             let keys = group.keys(&self.local.regions()[self.pair], &self.remote[self.pair])?;
             while self.cursor.entry < entries.len() && !group.is_full() {
-                let bytes = self.cursor.next(entries, limits, (keys.local_base, keys.remote_base), group.segments());
                 // SAFETY: the entries were checked against these regions, the cursor kept to the limits, and the
                 // batch holds the regions until it ends.
-                unsafe { group.transfer(self.direction, keys, bytes, self.bytes >= BULK) };
+                unsafe {
+                    let bytes =
+                        self.cursor.next(entries, limits, (keys.local_base, keys.remote_base), group.segments());
+                    group.transfer(self.direction, keys, bytes, self.bytes >= BULK);
+                }
             }
             if self.cursor.entry == entries.len() {
                 (self.pair, self.cursor) = (self.pair + 1, Cursor::default());
@@ -155,6 +158,10 @@ impl Job for Batch {
             }
         }
         Ok(())
+    }
+
+    fn moved(&self) -> Moved {
+        if let Work::Copy(copy) = self.work() { copy.direction.moved(copy.bytes) } else { Moved::default() }
     }
 
     fn check(&self) -> Result<()> {

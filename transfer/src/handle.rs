@@ -66,6 +66,7 @@ impl Transfer {
     fn outcome(&self, timeout: Option<Duration>) -> Option<Result<u64>> {
         match &self.0 {
             State::Ended(result) => Some(result.clone()),
+            State::Submitted { context, .. } if context.check_ours().is_err() => context.check_ours().err().map(Err),
             State::Submitted { context, outcome, .. } => {
                 outcome.wait(iter::once(context), timeout, |slot| slot.clone())
             }
@@ -81,7 +82,9 @@ impl Transfer {
     ///
     /// [`Transfer::wait`] then gives [`ErrorKind::Cancelled`], unless the transfer had ended already.
     pub fn cancel(&self) {
-        if let State::Submitted { context, ticket: Some(ticket), .. } = &self.0 {
+        if let State::Submitted { context, ticket: Some(ticket), .. } = &self.0
+            && context.check_ours().is_ok()
+        {
             context.with(|context| {
                 context.cancel(*ticket, Error::new(ErrorKind::Cancelled, "the transfer was cancelled"))
             });
@@ -93,7 +96,10 @@ impl Transfer {
     pub fn poll_value(&self, waker: &Waker) -> Poll<Result<u64>> {
         match &self.0 {
             State::Ended(result) => Poll::Ready(result.clone()),
-            State::Submitted { context, outcome, .. } => outcome.poll(iter::once(context), waker, |slot| slot.clone()),
+            State::Submitted { context, outcome, .. } => {
+                context.check_ours()?;
+                outcome.poll(iter::once(context), waker, |slot| slot.clone())
+            }
         }
     }
 }
@@ -115,7 +121,8 @@ impl fmt::Debug for Transfer {
 impl Drop for Transfer {
     #[inline]
     fn drop(&mut self) {
-        if let State::Submitted { outcome, spares, .. } = &self.0
+        if let State::Submitted { context, outcome, spares, .. } = &self.0
+            && context.check_ours().is_ok()
             && outcome.with(|slot| slot.is_some())
         {
             let _ = spares.outcomes.push(outcome.clone());

@@ -114,7 +114,7 @@ impl Transfers {
             let only = entry(peer, direction, lengths, &lists, 0)?;
             // SAFETY: both checks passed above.
             if let Some(result) = unsafe { peer.copy_inline(direction, near, far, &[only], only.len) } {
-                return Ok(Transfer::ended(result.map(|()| 0)));
+                return Ok(Transfer::ended(peer.counted(direction.moved(only.len), result).map(|()| 0)));
             }
         }
         let mut batch = self.spares.take();
@@ -170,6 +170,7 @@ impl Transfers {
         let result = copy.try_inline(peer, &batch.entries.list);
         if result.is_err() || (copy.is_posted() && notify == Notify::None) {
             self.spares.put(batch);
+            let result = peer.counted(direction.moved(bytes), result);
             return Ok(Transfer::ended(result.map(|()| 0).map_err(|error| Work::Copy(copy).blame(error))));
         }
         batch.entries.sort_if_it_pays(self.fabric.limits()[peer.rails()[0].local].request_cost_ns);

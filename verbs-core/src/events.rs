@@ -62,6 +62,22 @@ impl Events {
         self.arrivals.push((link, Arrival::Send(start..self.bytes.len())));
     }
 
+    /// Moves all of `later` to the end of this.
+    pub fn append(&mut self, later: &mut Self) {
+        if later.is_empty() {
+            return;
+        }
+        for (link, arrival) in later.arrivals.drain(..) {
+            match arrival {
+                Arrival::Send(range) => self.receive(link, &later.bytes[range]),
+                immediate => self.arrivals.push((link, immediate)),
+            }
+        }
+        later.bytes.clear();
+        self.completions.append(&mut later.completions);
+        self.broken.append(&mut later.broken);
+    }
+
     /// Whether there is nothing to report.
     #[inline]
     pub fn is_empty(&self) -> bool {

@@ -19,5 +19,5 @@ pub use error::{Error, ErrorKind, RemoteState, Result};
 pub use events::{Arrival, Completion, Events, Fault};
 pub use memory::{Mapping, Memory, MemoryKind};
 pub use provider::{Card, Choice, Contact, Domain, Endpoint, LinkId, Queue, Registration, Role, Sleep, Wanted};
-pub use region::{DeviceKey, EngineId, Registered, Remote, RemoteKey};
+pub use region::{DeviceKey, EngineId, InUse, Registered, Remote, RemoteKey};
 pub use work::{MAX_CHAINED, Op, Segment, Work};

@@ -185,7 +185,8 @@ pub trait Queue: Send {
     /// Fences and forgets `link`, in bounded time whatever the peer does.
     ///
     /// Afterwards nothing that was posted on it writes local memory or needs it to stay mapped, and nothing that the
-    /// peer posted on it touches ours. Every send that the peer may have seen complete is in `events` by then, and no
+    /// peer posted on it touches ours. Every send that the peer may have seen complete is in `events` by then, and so is
+    /// every completion that had reached this host: a peer may exit as soon as it is notified. No
     /// later call mentions the link or its work. Other links that this breaks are reported in `events`.
     fn close(&mut self, link: LinkId, events: &mut Events);
 }

@@ -6,7 +6,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -28,6 +28,8 @@ pub struct Registered {
     engine: EngineId,
     closed: AtomicBool,
     gate: Gate,
+    /// How many [`InUse`] values hold it.
+    uses: AtomicUsize,
 }
 
 impl Registered {
@@ -35,7 +37,14 @@ impl Registered {
     pub fn new(memory: Arc<Memory>, engine: EngineId, domains: &[Arc<dyn Domain>]) -> Self {
         let register = |domain: &Arc<dyn Domain>| if memory.is_empty() { Ok(None) } else { domain.register(&memory) };
         let registrations = domains.iter().map(register).collect();
-        Self { registrations, memory, engine, closed: AtomicBool::new(false), gate: Gate::default() }
+        Self {
+            registrations,
+            memory,
+            engine,
+            closed: AtomicBool::new(false),
+            gate: Gate::default(),
+            uses: AtomicUsize::new(0),
+        }
     }
 
     /// The memory.
@@ -77,6 +86,12 @@ impl Registered {
         self.gate.shut();
     }
 
+    /// Whether an [`InUse`] holds it.
+    pub fn is_in_use(&self) -> bool {
+        // SeqCst: a user counts itself and then checks `closed`; the closer sets that and then looks here.
+        self.uses.load(Ordering::SeqCst) > 0
+    }
+
     /// Whether [`Registered::close`] was called.
     #[inline]
     pub fn is_closed(&self) -> bool {
@@ -92,6 +107,33 @@ impl Registered {
             return Err(Error::new(ErrorKind::Closed, format!("the local region of {len} bytes is closed")));
         }
         Ok(())
+    }
+}
+
+/// A hold on a region that whoever closes the region can see.
+pub struct InUse(Arc<Registered>);
+
+impl InUse {
+    /// Holds `region`. Check that it is open afterwards.
+    pub fn new(region: &Arc<Registered>) -> Self {
+        // SeqCst: see `Registered::is_in_use`.
+        region.uses.fetch_add(1, Ordering::SeqCst);
+        Self(region.clone())
+    }
+}
+
+impl std::ops::Deref for InUse {
+    type Target = Registered;
+
+    fn deref(&self) -> &Registered {
+        &self.0
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        // Release: a closer that sees no use also sees all that the use did.
+        self.0.uses.fetch_sub(1, Ordering::Release);
     }
 }
 

@@ -29,7 +29,8 @@ pub enum Op {
     Atomic(Atomic),
     /// Delivers the local bytes of the one segment, which are host memory and **not registered**.
     ///
-    /// Sends on one link arrive in order. One completes once the peer's queue is sure to report it, from
+    /// Sends on one link arrive in order, and after one fails no later one succeeds.
+    /// One completes once the peer's queue is sure to report it, from
     /// [`poll`](crate::Queue::poll) or at the latest from [`close`](crate::Queue::close).
     Send {
         /// The work just before this is a write of at most [`MAX_CHAINED`] bytes, on this link unless it has completed.

@@ -1,6 +1,6 @@
 //! Control messages on a socket: a little-endian 32-bit length, a postcard body, and perhaps a descriptor.
 
-use crate::poller::await_ready;
+use crate::{fork::keep_from_children, poller::await_ready};
 use rustix::{
     event::PollFlags,
     io::Errno,
@@ -40,7 +40,7 @@ impl Channel {
         if tcp.is_some() {
             net::sockopt::set_tcp_nodelay(&socket, true)?;
         }
-        Ok(Self { socket: Arc::new(socket), tcp, limit: STRANGER_LIMIT, partial: Vec::new(), file: None })
+        Ok(Self { socket: keep_from_children(socket), tcp, limit: STRANGER_LIMIT, partial: Vec::new(), file: None })
     }
 
     /// The socket.

@@ -12,7 +12,7 @@ use std::{
     sync::{Arc, RwLock},
 };
 
-/// What a key opens. The ranges and pages are within their regions.
+/// What a key opens.
 pub enum Shape {
     /// A whole region, whose file peers on this host may have too.
     Region(Arc<Registered>),
@@ -29,11 +29,24 @@ pub enum Shape {
     Pages {
         /// The regions.
         regions: Arc<[Arc<Registered>]>,
-        /// The size of a page; not 0.
+        /// The size of a page.
         page_bytes: usize,
         /// The pages.
         indices: Vec<usize>,
     },
+}
+
+impl Shape {
+    fn check(&self) -> Result<()> {
+        match self {
+            Self::Region(_) => Ok(()),
+            Self::Range { region, start, len } => region.memory().check_range("grant", *start, *len),
+            Self::Pages { regions, page_bytes, indices } => {
+                let last = indices.iter().max().map_or(0, |last| last.saturating_mul(*page_bytes));
+                regions.iter().try_for_each(|region| region.memory().check_range("grant", last, *page_bytes))
+            }
+        }
+    }
 }
 
 /// The memory that an engine's peers may reach, by key.
@@ -48,6 +61,7 @@ struct Export {
 impl Exports {
     /// Opens `shape` to peers under a new, random key.
     pub fn insert(&self, shape: Shape) -> Result<u64> {
+        shape.check()?;
         loop {
             let key = u64::from_ne_bytes(random()?);
             if let Entry::Vacant(entry) = write(&self.0).entry(key) {

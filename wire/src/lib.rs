@@ -10,6 +10,7 @@ mod credit;
 mod dial;
 pub mod envelope;
 mod exports;
+mod fork;
 mod handshake;
 mod listen;
 mod message;
@@ -17,16 +18,19 @@ mod poller;
 mod session;
 pub mod stream;
 mod switchboard;
+mod tally;
 
 pub use address::Address;
 pub use channel::Channel;
 pub use credit::Credit;
 pub use exports::{Exports, Shape};
+pub use fork::Birth;
 pub use listen::Listen;
 pub use message::{DomainCard, Hello, LinkReply, LinkRequest, MAX_REPEATED_KEYS};
 pub use poller::{Bell, Poller, Readiness};
 pub use session::Session;
 pub use switchboard::{Change, Listener, Switchboard, engine_closed};
+pub use tally::{Counts, Moved, Tally};
 
 use farside_verbs_core::{Error, Result};
 

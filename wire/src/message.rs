@@ -70,8 +70,10 @@ pub(crate) enum Control {
 }
 
 /// Asks a peer for a link.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct LinkRequest {
+    /// It asks for no link, only that the lane's link with this serial number be closed, if it is not already.
+    pub fence_only: bool,
     /// The context that should serve it: a runtime's, by its channel, or else one of the engine's own.
     pub channel: Option<u32>,
     /// Names this link and its successors within the session. The target closes the one before.
@@ -102,6 +104,8 @@ pub enum LinkReply {
         /// Those of the request's keys that are no longer live.
         stale: Vec<u64>,
     },
+    /// The link is closed.
+    Fenced,
     /// No context has that channel yet.
     NotYet,
     /// The target cannot take the link, for this reason.

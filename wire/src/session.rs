@@ -1,7 +1,9 @@
 //! One engine's standing connection to another.
 
+mod strays;
+
 use crate::{
-    Address, Channel, Credit, Hello, LinkReply, LinkRequest, channel,
+    Address, Channel, Credit, Hello, LinkReply, LinkRequest, Tally, channel,
     dial::{dial, failure},
     message::{Control, Purpose, Token},
     switchboard::{Change, Shared},
@@ -18,6 +20,7 @@ use std::{
     },
     time::{Duration, Instant},
 };
+use strays::Strays;
 
 /// A peer, with the control socket that shows it to be alive.
 ///
@@ -38,6 +41,8 @@ pub struct Session {
     /// contexts are woken after each change and then look again.
     up: AtomicBool,
     losses: AtomicU64,
+    strays: Strays,
+    tally: Tally,
     state: Mutex<State>,
     /// Held while dialling again, so that many threads make one connection.
     redial: Mutex<()>,
@@ -79,6 +84,8 @@ impl Session {
             credit: Credit::default(),
             up: AtomicBool::new(false),
             losses: AtomicU64::new(0),
+            strays: Strays::default(),
+            tally: Tally::default(),
             state: Mutex::default(),
             redial: Mutex::default(),
         })
@@ -136,6 +143,12 @@ impl Session {
     /// The error for this peer, lost for the reason `why`.
     pub fn lost(&self, why: impl std::fmt::Display) -> Error {
         Error::new(ErrorKind::PeerLost, format!("lost {}: {why}", self.label))
+    }
+
+    /// What has been done with the peer.
+    #[inline]
+    pub fn tally(&self) -> &Tally {
+        &self.tally
     }
 
     /// The accounts of unconsumed notifications.

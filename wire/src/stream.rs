@@ -140,12 +140,18 @@ impl<S: Stream> Link<S> {
         }
     }
 
-    /// Reports the sends that were [deposited](Stream::deposits) and not yet read. The stream takes no more by now.
+    /// Before the link is dropped, reports the verdicts that have come, or the sends that were
+    /// [deposited](Stream::deposits). A stream that deposits takes no more by now.
     pub fn salvage(&mut self, events: &mut Events) {
-        if let End::Target(target) = &mut self.end {
-            // An error is only the end of what was deposited.
-            let _ = target.salvage(&mut self.stream, self.id, events);
-        }
+        // An error is only the end of what there is to find.
+        let _ = match &mut self.end {
+            End::Initiator(_) if self.broken.as_ref().is_some_and(|error| error.kind() == ErrorKind::Protocol) => {
+                Ok(())
+            }
+            End::Initiator(initiator) => initiator.read_replies(&mut self.stream, events),
+            End::Target(target) if self.stream.deposits() => target.salvage(&mut self.stream, self.id, events),
+            End::Target(_) => Ok(()),
+        };
     }
 }
 

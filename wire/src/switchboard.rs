@@ -5,6 +5,7 @@ mod thread;
 use crate::{
     Address, Bell, Channel, Exports, Hello, LinkRequest, Listen, Session,
     dial::{dial_any, failure},
+    fork::keep_from_children,
     message::{Purpose, Token},
     random, spawn,
 };
@@ -36,8 +37,8 @@ pub enum Change {
     Joined,
     /// It was lost or closed.
     Lost(Error),
-    /// The peer gave [`Credit`](crate::Credit) back.
-    Credited,
+    /// Work that waited may be able to go on: the peer gave [`Credit`](crate::Credit) back, or closed stray links.
+    Unblocked,
 }
 
 /// Listens, dials, and runs the thread that authenticates callers and exchanges heartbeats.
@@ -69,16 +70,16 @@ impl Switchboard {
     ) -> Result<Self> {
         let mut address = Address { engine: hello.engine, sockets: Vec::new(), secret: random()? };
         let unix = SocketAddr::from_abstract_name(address.unix_name()).and_then(|name| UnixListener::bind_addr(&name));
-        let mut sockets: Vec<std::os::fd::OwnedFd> = Vec::new();
+        let mut sockets: Vec<Arc<std::os::fd::OwnedFd>> = Vec::new();
         match listen.unwrap_or_default().bind() {
             Ok((tcp, reachable)) => {
-                sockets.push(tcp.into());
+                sockets.push(keep_from_children(tcp.into()));
                 address.sockets = reachable;
             }
             Err(error) if listen.is_some() || unix.is_err() => return Err(error),
             Err(error) => tracing::warn!(%error, "listening on a Unix socket only"),
         }
-        sockets.extend(unix.ok().map(Into::into));
+        sockets.extend(unix.ok().map(|unix| keep_from_children(unix.into())));
         let adopted = Mutex::new(Some(Vec::new()));
         let shared = Arc::new(Shared { hello, address, exports, listener, bell: Bell::new()?, adopted });
         let thread = thread::Thread::new(shared.clone(), sockets)?;

@@ -53,6 +53,10 @@ impl Context {
         record.flight.retired += retired;
         (lane.slots, lane.watch.completed, lane.breaks) = (lane.slots - retired, true, 0);
         let (route, is_read) = (lane.route, record.work[index].op == Op::Read);
+        if result.is_err() && record.has_message() {
+            // Only a new link can tell which of the lane's messages were delivered.
+            self.broken.push((record.lane, lane.serial, Error::new(ErrorKind::Transport, "a message failed")));
+        }
         if let Some(operation) = record.operation {
             match result {
                 Ok(value) if record.kind == Kind::Atomic => self.operations[operation].value = value,

@@ -80,7 +80,7 @@ impl Context {
         self.check_token(token)?;
         // SAFETY: both checks passed just above.
         match unsafe { peer.copy_inline(direction, local, remote, &[range], len) } {
-            Some(result) => self.report(token, result.map(|()| 0)),
+            Some(result) => self.report(token, peer.counted(direction.moved(len), result).map(|()| 0)),
             None => self.queue(peer, Simple::copy(direction, local, remote, range), token),
         }
         Ok(())
@@ -122,6 +122,7 @@ impl Context {
 
     #[inline]
     fn check_token(&mut self, token: Option<u64>) -> Result<()> {
+        self.mailbox.birth.check()?;
         if token.is_some() {
             if self.callback.is_none() {
                 return Err(Error::invalid("a token needs a callback; call `on_completion` first"));
@@ -142,6 +143,7 @@ impl Context {
     /// failure since the last flush of an operation with no token. A callback may call it.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
+        self.mailbox.birth.check()?;
         if !self.is_idle() || !self.completed.is_empty() || !self.ended.is_empty() {
             self.drain();
         }

@@ -6,8 +6,9 @@ use crate::{
     lane::{Lane, Link},
     mailbox::{Letter, WAKE},
     record::{Flight, Kind},
+    tether::{Tether, Tethered},
 };
-use farside_verbs_core::{Card, Error, ErrorKind, LinkId, Result, Role};
+use farside_verbs_core::{Card, Error, ErrorKind, Op, Result, Role, sync::lock};
 use farside_wire::{Channel, LinkReply, LinkRequest, MAX_REPEATED_KEYS, Readiness, spawn};
 use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
@@ -22,7 +23,12 @@ impl Context {
         let queue = match &mut self.queues[domain] {
             Some(queue) => queue,
             empty => {
-                let queue = self.endpoints.queue(domain, &*self.fabric.domains[domain])?;
+                let mut queue = self.endpoints.queue(domain, &*self.fabric.domains[domain])?;
+                if !self.pooled {
+                    let tether = Tether::new(queue);
+                    lock(&self.mailbox.tethers).push((domain, Arc::downgrade(&tether)));
+                    queue = Box::new(Tethered(tether));
+                }
                 queue.wait_fd().map(|fd| self.mailbox.poller.add(fd, WAKE, Readiness::Readable)).transpose()?;
                 empty.insert(queue)
             }
@@ -59,8 +65,19 @@ impl Context {
             keys.dedup();
             keys.truncate(MAX_REPEATED_KEYS);
             let Rail { local: from_domain, remote: to_domain } = lane.rail;
-            let (channel, resume) = (self.channel, lane.resumes);
-            let request = LinkRequest { channel, lane: lane.id, serial, resume, from_domain, to_domain, card, keys };
+            let (channel, resume) =
+                (self.channel, lane.records.iter().any(|key| self.ledger[*key].flight.sequence > 0));
+            let request = LinkRequest {
+                fence_only: false,
+                channel,
+                lane: lane.id,
+                serial,
+                resume,
+                from_domain,
+                to_domain,
+                card,
+                keys,
+            };
             let (session, reply) = (self.routes[lane.route].peer.session().clone(), reply.clone());
             let pause = Duration::from_millis(lane.breaks.saturating_sub(2).min(50).into());
             spawn("farside-dial", move || {
@@ -85,6 +102,7 @@ impl Context {
             LinkReply::Ready { card, delivered, stale } => {
                 self.connect_link(key, card, &mut socket).map(|()| self.resume(key, delivered, &stale))
             }
+            LinkReply::Fenced => Err(unavailable("answered another question".into())),
             LinkReply::NotYet => Err(unavailable(format!("opened no context with channel {channel} in time"))),
             LinkReply::Refused(why) => Err(unavailable(format!("could not take a link: {}", why.escape_debug()))),
         });
@@ -101,6 +119,9 @@ impl Context {
     fn resume(&mut self, key: usize, delivered: u64, stale: &[u64]) {
         let lane = &mut self.lanes[key];
         (lane.resumes, lane.sent, lane.delivered) = (true, delivered, 0);
+        if lane.breaks == 0 {
+            lane.watch.stalled = Duration::ZERO;
+        }
         let session = self.routes[lane.route].peer.session().clone();
         let (mut finished, mut refused) = (Vec::new(), Vec::new());
         for key in &lane.records {
@@ -123,6 +144,15 @@ impl Context {
     pub(super) fn accept(&mut self, peer: &Arc<Peer>, request: LinkRequest, mut socket: Channel) {
         if self.closed || !peer.session().is_up() {
             return;
+        }
+        if request.fence_only {
+            let route = self.route(peer);
+            let lane = self.routes[route].inbound.get(&request.lane).copied();
+            lane.filter(|lane| self.lanes[*lane].serial <= request.serial)
+                .into_iter()
+                .for_each(|lane| self.close_link(lane));
+            // If this fails, the peer asks again.
+            return drop(socket.send(&LinkReply::Fenced, None));
         }
         let reply = self.inbound_lane(peer, &request).and_then(|key| {
             let connected = self.open_link(key).and_then(|card| {
@@ -169,20 +199,31 @@ impl Context {
     /// Closes the lane's link, if it has one. Afterwards no provider holds any of its records.
     pub(super) fn fence(&mut self, key: usize) {
         let lane = &mut self.lanes[key];
-        let link: LinkId = match std::mem::replace(&mut lane.link, Link::None) {
+        let (link, socket) = match std::mem::replace(&mut lane.link, Link::None) {
             Link::None => return,
-            Link::Dialling(link) => link,
-            Link::Up(link, socket) => {
-                self.mailbox.poller.remove(&socket);
-                link
-            }
+            Link::Dialling(link) => (link, None),
+            Link::Up(link, socket) => (link, Some(socket)),
         };
         let domain = lane.rail.local;
         self.armed = false;
         self.queues[domain].as_mut().expect("a link has a queue").close(link, &mut self.events);
         self.absorb(domain);
         self.lane_of.remove(&(domain, link));
+        if let Some(socket) = socket {
+            self.mailbox.poller.remove(&socket);
+            self.note_stray(key);
+        }
         self.broken.retain(|(lane, ..)| *lane != key);
+    }
+
+    /// If the lane's link was closed on work that could yet change the peer, holds all later work back until it cannot.
+    fn note_stray(&self, key: usize) {
+        let lane = &self.lanes[key];
+        let in_flight = lane.records.iter().flat_map(|key| &self.ledger[*key].work[..self.ledger[*key].flight.posted]);
+        // A context with a channel answers only when it is driven, which all other work must not wait for.
+        if lane.role == Role::Initiator && self.channel.is_none() && { in_flight }.any(|work| work.op != Op::Read) {
+            self.routes[lane.route].peer.session().add_stray(lane.id, lane.serial);
+        }
     }
 
     /// Fences the lane, and keeps only those records that the next link may repeat.

@@ -29,6 +29,9 @@ pub struct Operation {
     pub error: Option<Error>,
     /// It is in one of its route's queues.
     pub waiting: bool,
+    /// It has found its lanes full.
+    pub pushed_back: bool,
+    started: Instant,
 }
 
 pub enum Task {
@@ -69,7 +72,7 @@ impl Context {
         self.armed = false;
         self.serials += 1;
         if self.is_idle() {
-            // SeqCst: pairs with `Fabric::regions_closed`; the job is checked below.
+            // SeqCst: pairs with `Fabric::region_closed`; the job is checked below.
             self.mailbox.busy.store(true, Ordering::SeqCst);
         }
         let error = if self.closed { Some(engine_closed()) } else { task.job().check().err() };
@@ -78,7 +81,18 @@ impl Context {
             self.add_lanes(route);
         }
         self.routes[route].operations += 1;
-        let operation = Operation { serial, route, task, records: 0, effects: 0, value: 0, error, waiting: false };
+        let operation = Operation {
+            serial,
+            route,
+            task,
+            records: 0,
+            effects: 0,
+            value: 0,
+            error,
+            waiting: false,
+            pushed_back: false,
+            started: Instant::now(),
+        };
         let key = self.operations.insert(operation);
         self.settle(key);
         self.schedule();
@@ -136,7 +150,7 @@ impl Context {
     }
 
     fn end(&mut self, key: usize) {
-        let Operation { route, mut task, effects, value, error, waiting, .. } = self.operations.remove(key);
+        let Operation { route, mut task, effects, value, error, waiting, started, .. } = self.operations.remove(key);
         let route = &mut self.routes[route];
         route.operations -= 1;
         if waiting && route.waiting.iter().map(|queue| queue.len()).sum::<usize>() > 2 * route.operations + 64 {
@@ -145,12 +159,19 @@ impl Context {
                 |ticket: &Ticket| self.operations.get(ticket.key).is_some_and(|op| op.serial == ticket.serial);
             route.waiting.iter_mut().for_each(|queue| queue.retain(is_live));
         }
-        if self.is_idle() {
+        if self.operations.is_empty() {
+            // Walks over the slab then cost no more for its having once been large.
+            self.operations.clear();
             // Relaxed: at worst we hear of a closed region that is none of our business.
             self.mailbox.busy.store(false, Ordering::Relaxed);
         }
         let remote = if effects > 0 { RemoteState::Unknown } else { RemoteState::Untouched };
         let result = error.or_else(|| task.job().check().err()).map_or(Ok(value), |e| Err(e.with_remote(remote)));
+        let session = route.peer.session();
+        session.tally().count(result.is_ok().then(|| task.job().moved()), started.elapsed());
+        if let Err(error) = &result {
+            tracing::debug!(peer = session.label(), %error, ?remote, "transfer failed");
+        }
         match task {
             Task::Job(job) => self.ended.push_back((job, result)),
             Task::Simple(simple, token) => {

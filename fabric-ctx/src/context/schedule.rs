@@ -50,9 +50,16 @@ impl Context {
         if !self.is_running(ticket) || self.operations[ticket.key].error.is_some() {
             return self.routes[key].waiting[queue].pop_front().is_some();
         }
+        if route.peer.session().has_strays() {
+            route.peer.session().chase_strays();
+            return false;
+        }
         let (lanes, limits) = (&self.lanes, &self.fabric.limits[..]);
         let choices = if queue == BULK { &route.outbound[1..] } else { &route.outbound[..1] };
         if !choices.iter().any(|lane| lanes[*lane].has_room(&limits[lanes[*lane].rail.local])) {
+            if !std::mem::replace(&mut self.operations[ticket.key].pushed_back, true) {
+                route.peer.session().tally().count_queue_wait();
+            }
             return false;
         }
         let (operation, mut taken) = (&mut self.operations[ticket.key], None);

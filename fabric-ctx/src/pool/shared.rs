@@ -3,6 +3,7 @@
 //! Only the thread ever sleeps on the context's descriptor. While callers come and go it naps instead, so that a loop
 //! of submits and waits pays for no wake-up, and work that is left alone is taken over within one nap.
 
+use super::wakers::HoldBack;
 use crate::{
     Context, Job, Peer, Ticket,
     context::Ended,
@@ -79,6 +80,11 @@ impl Shared {
         Ok(shared)
     }
 
+    /// Fails in a forked child, where nothing else of this may be used.
+    pub fn check_ours(&self) -> Result<()> {
+        self.mailbox.birth.check()
+    }
+
     /// Runs `call` on the context, unless that is closed.
     pub fn with<T>(&self, call: impl FnOnce(&mut Context) -> T) -> Option<T> {
         self.locked(lock(&self.context), call)
@@ -86,6 +92,7 @@ impl Shared {
 
     fn locked<T>(&self, mut guard: MutexGuard<'_, Option<Context>>, call: impl FnOnce(&mut Context) -> T) -> Option<T> {
         let context = guard.as_mut()?;
+        let wakers = HoldBack::new();
         let value = call(context);
         context.dispatch();
         let wake = !context.armed && self.asleep.load(Relaxed) && self.asleep.swap(false, Relaxed);
@@ -95,6 +102,7 @@ impl Shared {
         if wake {
             self.alarm.ring();
         }
+        drop(wakers);
         // Jobs end outside the lock, because their ends may post again.
         if let Some(mut ended) = ended {
             ended.drain(..).for_each(|(job, result)| job.end(result));

@@ -44,7 +44,7 @@ impl<T> Watched<T> {
         if sleepers > 0 {
             self.changed.notify_all();
         }
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(super::wakers::wake);
         result
     }
 

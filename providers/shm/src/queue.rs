@@ -16,11 +16,18 @@ use std::{
 };
 
 const BELL: usize = usize::MAX;
+/// With more links than this, one that has been idle for `PATIENT_POLLS` is left alone until its peer wakes it, so
+/// that a poll costs the same however many peers there are.
+const FEW_LINKS: usize = 8;
+const PATIENT_POLLS: u32 = 256;
 
 pub struct ShmQueue {
     exports: Arc<Exports>,
     crew: Arc<Crew>,
     links: Slab<Slot>,
+    connected: usize,
+    /// The connected links that are polled.
+    active: Vec<usize>,
     poller: Poller,
     bell: Arc<Bell>,
     depth: usize,
@@ -40,18 +47,52 @@ struct Connected {
     done: Vec<Completion>,
     /// The last direct write failed, so a send chained to it must not go out.
     write_failed: bool,
+    active: bool,
+    idle_polls: u32,
 }
 
 impl ShmQueue {
     pub fn new(exports: Arc<Exports>, crew: Arc<Crew>, depth: usize) -> Result<Self> {
         let (poller, bell) = (Poller::new()?, Arc::new(Bell::new()?));
         poller.add(&bell, BELL, Readiness::Readable)?;
-        Ok(Self { exports, crew, links: Slab::new(), poller, bell, depth })
+        Ok(Self { exports, crew, links: Slab::new(), connected: 0, active: Vec::new(), poller, bell, depth })
+    }
+
+    /// Takes the wake-ups that have come, and polls their links from now on.
+    fn hear(&mut self) {
+        self.poller.wait(Some(Duration::ZERO), |key| match self.links.get_mut(key) {
+            Some(Slot::Connected(link)) => {
+                link.link.stream.silence();
+                link.activate(key, &mut self.active);
+            }
+            _ => self.bell.silence(),
+        });
     }
 }
 
-fn connected(links: &mut Slab<Slot>) -> impl Iterator<Item = &mut Connected> {
-    links.iter_mut().filter_map(|(_, slot)| if let Slot::Connected(link) = slot { Some(&mut **link) } else { None })
+impl Connected {
+    fn activate(&mut self, key: usize, active: &mut Vec<usize>) {
+        self.idle_polls = 0;
+        if !std::mem::replace(&mut self.active, true) {
+            active.push(key);
+        }
+    }
+
+    fn poll(&mut self, crew: &Crew, events: &mut Events) -> bool {
+        self.link.stream.awake();
+        let moved = self.link.advance(events) | (self.with_crew > 0 && crew.help());
+        self.collect(events) | moved
+    }
+
+    /// Reports the direct work that is done, and returns whether there was any.
+    fn collect(&mut self, events: &mut Events) -> bool {
+        let before = events.completions.len();
+        events.completions.append(&mut self.done);
+        if self.with_crew > 0 {
+            self.with_crew -= self.account.collect(events);
+        }
+        events.completions.len() > before
+    }
 }
 
 impl Queue for ShmQueue {
@@ -70,13 +111,24 @@ impl Queue for ShmQueue {
         self.poller.add(&socket, id.0, Readiness::Readable)?;
         let link = Link::new(id, Rings::new(mapping, *role, socket), *role, &self.exports);
         let account = Account::new(self.bell.clone(), self.depth);
-        let link = Connected { link, account, with_crew: 0, done: Vec::new(), write_failed: false };
+        let link = Connected {
+            link,
+            account,
+            with_crew: 0,
+            done: Vec::new(),
+            write_failed: false,
+            active: true,
+            idle_polls: 0,
+        };
+        self.connected += 1;
+        self.active.push(id.0);
         self.links[id.0] = Slot::Connected(Box::new(link));
         Ok(())
     }
 
     unsafe fn post(&mut self, id: LinkId, work: &[Work]) -> Result<usize> {
         let Slot::Connected(link) = &mut self.links[id.0] else { unreachable!("work follows `connect`") };
+        link.activate(id.0, &mut self.active);
         for (taken, work) in work.iter().enumerate() {
             if link.write_failed && work.op == (Op::Send { chained: true }) {
                 let error = Error::new(ErrorKind::Transport, "a write failed before its notification");
@@ -100,19 +152,19 @@ impl Queue for ShmQueue {
     }
 
     fn poll(&mut self, events: &mut Events) -> bool {
-        let mut moved = false;
-        for link in connected(&mut self.links) {
-            link.link.stream.awake();
-            moved |= !link.done.is_empty();
-            events.completions.append(&mut link.done);
-            moved |= link.link.advance(events);
-            if link.with_crew > 0 {
-                moved |= self.crew.help();
-                let collected = link.account.collect(events);
-                link.with_crew -= collected;
-                moved |= collected > 0;
-            }
+        if self.active.len() < self.connected {
+            self.hear();
         }
+        let (mut moved, crowded) = (false, self.connected > FEW_LINKS);
+        self.active.retain(|key| {
+            let Slot::Connected(link) = &mut self.links[*key] else { return false };
+            let stirred = link.poll(&self.crew, events);
+            moved |= stirred;
+            link.idle_polls = if stirred { 0 } else { link.idle_polls.saturating_add(1) };
+            link.active =
+                !(crowded && link.idle_polls >= PATIENT_POLLS && link.with_crew == 0 && link.link.stream.may_sleep());
+            link.active
+        });
         moved
     }
 
@@ -121,11 +173,9 @@ impl Queue for ShmQueue {
     }
 
     fn arm(&mut self) -> Sleep {
-        self.poller.wait(Some(Duration::ZERO), |token| match self.links.get(token) {
-            Some(Slot::Connected(link)) => link.link.stream.silence(),
-            _ => self.bell.silence(),
-        });
-        let idle = connected(&mut self.links).all(|link| {
+        self.hear();
+        let idle = self.active.iter().all(|key| {
+            let Slot::Connected(link) = &mut self.links[*key] else { return true };
             link.done.is_empty()
                 && link.link.is_idle()
                 && link.link.stream.may_sleep()
@@ -143,6 +193,10 @@ impl Queue for ShmQueue {
             self.poller.remove(link.link.stream.socket());
             link.link.stream.shut();
             link.link.salvage(events);
+            link.account.close();
+            link.collect(events);
+            self.connected -= 1;
+            self.active.retain(|key| *key != id.0);
         }
     }
 }

@@ -80,10 +80,16 @@ impl Queue for TcpQueue {
         Some(self.poller.as_fd())
     }
 
-    fn close(&mut self, id: LinkId, _: &mut Events) {
+    fn close(&mut self, id: LinkId, events: &mut Events) {
         self.active.retain(|key| *key != id.0);
-        if let Some(link) = self.links.remove(id.0).link {
+        if let Slot { link: Some(mut link), role, .. } = self.links.remove(id.0) {
             self.poller.remove(&link.stream.fd);
+            link.stream.wake();
+            link.salvage(events);
+            if role == Role::Initiator {
+                // What is still unsent was abandoned. A reset drops it, and leaves no socket in TIME_WAIT.
+                let _ = rustix::net::sockopt::set_socket_linger(&link.stream.fd, Some(Duration::ZERO));
+            }
         }
     }
 }

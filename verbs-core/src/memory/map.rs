@@ -2,12 +2,13 @@
 
 use rustix::{
     io::{Errno, Result},
-    mm::{self, Advice, MapFlags, ProtFlags},
+    mm::{self, Advice, MapFlags, MremapFlags, ProtFlags},
     param::page_size,
 };
 use std::{
     os::fd::BorrowedFd,
     ptr::{self, NonNull},
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 /// The size of a transparent huge page on x86-64, and on aarch64 with 4 KiB pages.
@@ -41,7 +42,7 @@ impl Map {
     pub fn shared(file: BorrowedFd<'_>, len: usize) -> Result<Self> {
         let map = Self::reserve(len, ProtFlags::empty())?;
         // SAFETY: the range was reserved just now, and nothing points into it.
-        unsafe { map.overlay(file, len, MapFlags::SHARED)? };
+        unsafe { mm::mmap(map.start.as_ptr().cast(), len, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, file, 0)? };
         Ok(map)
     }
 
@@ -56,16 +57,31 @@ impl Map {
         Ok(Self { reserved, reserved_len, start })
     }
 
-    /// Puts the first `len` bytes of `file` in the place of this map's.
+    /// Replaces the first `len` bytes with a private copy. No store by another of our threads is lost: it lands either
+    /// in the file before its page is copied, or in the copy.
     ///
     /// # Safety
-    /// `len` is within the map, and whoever points into it can bear the change of contents.
-    pub unsafe fn overlay(&self, file: BorrowedFd<'_>, len: usize, flags: MapFlags) -> Result<()> {
-        // SAFETY: the range is ours, by the caller's promise.
-        unsafe { mm::mmap(self.start.as_ptr().cast(), len, READ_WRITE, flags | MapFlags::FIXED, file, 0) }.map(drop)
+    /// They are whole pages of this map, and map the start of `file`.
+    pub unsafe fn make_private(&self, file: BorrowedFd<'_>, len: usize) -> Result<()> {
+        let start = self.start.as_ptr();
+        // SAFETY: the contents at `start` stay the same throughout. The new mapping is made elsewhere first, because a
+        // refused `MAP_FIXED` can leave a hole.
+        unsafe {
+            let private = mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE, file, 0)?;
+            mm::mremap_fixed(private, len, len, MremapFlags::MAYMOVE, start.cast())
+                .inspect_err(|_| mm::munmap(private, len).unwrap_or_default())?;
+        }
+        for offset in (0..len).step_by(page_size()) {
+            // SAFETY: the byte is within the map. Storing its own value makes the kernel copy the page.
+            let byte = unsafe { AtomicU8::from_ptr(start.add(offset)) };
+            // Relaxed: only the fault matters.
+            let _ = byte.fetch_update(Relaxed, Relaxed, Some);
+        }
+        Ok(())
     }
 
     /// The first byte.
+    #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }

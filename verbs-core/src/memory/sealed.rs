@@ -11,7 +11,6 @@ use crate::{
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     io::Errno,
-    mm::MapFlags,
     param::page_size,
     process::{self, Pid, Resource},
 };
@@ -56,6 +55,8 @@ impl Mapping {
     pub fn new(file: impl AsFd, len: usize) -> Result<Self> {
         let file = file.as_fd();
         let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        // A hugetlb file faults when its pool is empty.
+        let sealed = sealed && fs::fstatfs(file).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC as fs::FsWord);
         let size = fs::fstat(file).map_or(0, |stat| stat.st_size as usize);
         if !sealed || file_size(len) != Some(size) {
             return Err(Error::new(ErrorKind::Protocol, format!("the shared file is not {len} sealed bytes")));
@@ -140,9 +141,8 @@ impl Sealed {
         *state = File::Withdrawn(file.clone());
         if still_viewed && self.mapping.len > 0 {
             let (map, len) = (&self.mapping.map, self.mapping.flag);
-            // SAFETY: the contents stay the same. Populating a private, writable mapping copies each page, and no
-            // store by another of our threads is lost, because it lands either in the file first or in the copy.
-            unsafe { map.overlay(file.as_fd(), len, MapFlags::PRIVATE | MapFlags::POPULATE) }
+            // SAFETY: the pages before the flag map the start of the file.
+            unsafe { map.make_private(file.as_fd(), len) }
                 .map_err(|cause| Error::os(format_args!("move {len} bytes that are still viewed"), cause))?;
             self.release(&file);
             *state = File::Gone;

@@ -94,7 +94,7 @@ impl Initiator {
         Ok(self.head.drain(..).len())
     }
 
-    fn read_replies(&mut self, stream: &mut impl Stream, events: &mut Events) -> io::Result<()> {
+    pub fn read_replies(&mut self, stream: &mut impl Stream, events: &mut Events) -> io::Result<()> {
         let end = self.moved + TURN as u64;
         while self.moved < end {
             let received = match self.awaited.front() {

@@ -51,7 +51,8 @@ impl Target {
 
     pub fn advance(&mut self, stream: &mut impl Stream, link: LinkId, events: &mut Events) -> io::Result<()> {
         let start = self.moved;
-        while self.moved < start + TURN as u64 {
+        // A verdict never waits for the next turn: whoever gets the message may exit before then.
+        while self.moved < start + TURN as u64 || self.reply.is_some() {
             let moved = if let Some(reply) = self.reply {
                 let sent = frame::put(stream, bytemuck::bytes_of(&reply))?;
                 self.reply.take_if(|_| sent).map_or(0, |_| size_of::<Reply>())

@@ -22,9 +22,11 @@ use std::{
 const BELL: usize = usize::MAX;
 /// The first of the listening sockets' tokens.
 const LISTENING: usize = usize::MAX - 8;
-/// With this many callers yet to prove the secret, the oldest makes room for the next, once it has had `FAIR_TIME`.
+/// With this many callers on one listening socket yet to prove the secret, one that has had fair time makes room for
+/// the next: `KNOCK_TIME` to knock, which an honest one does as it connects, or `PROOF_TIME` for a round trip.
 const MAX_STRANGERS: usize = 128;
-const FAIR_TIME: Duration = Duration::from_secs(1);
+const KNOCK_TIME: Duration = Duration::from_millis(20);
+const PROOF_TIME: Duration = Duration::from_millis(500);
 /// How long the listening sockets rest when there is no room for another caller.
 const REST: Duration = Duration::from_millis(5);
 const MIN_HEARTBEAT: Duration = Duration::from_millis(2);
@@ -32,10 +34,12 @@ const MIN_HEARTBEAT: Duration = Duration::from_millis(2);
 pub(super) struct Thread {
     shared: Arc<Shared>,
     poller: Poller,
-    listening: Vec<OwnedFd>,
-    resting: bool,
+    listening: Vec<Arc<OwnedFd>>,
+    /// Which of `listening` are not being watched.
+    resting: [bool; 2],
     calls: Slab<Call>,
-    strangers: usize,
+    /// By the socket that they called.
+    strangers: [usize; 2],
     /// Sessions that others dialled. A lost one can come back for as long as somebody holds it.
     accepted: HashMap<Token, Weak<Session>>,
     next_review: Option<Instant>,
@@ -44,6 +48,8 @@ pub(super) struct Thread {
 struct Call {
     channel: Channel,
     stage: Stage,
+    /// The listening socket that took it, if one did.
+    door: usize,
     /// When the call came; for a session, when we last heard from it.
     heard: Instant,
 }
@@ -61,10 +67,15 @@ impl Call {
     fn is_stranger(&self) -> bool {
         matches!(self.stage, Stage::Knock | Stage::Proof(_))
     }
+
+    fn is_slow(&self, now: Instant) -> bool {
+        self.is_stranger()
+            && self.heard + if matches!(self.stage, Stage::Knock) { KNOCK_TIME } else { PROOF_TIME } <= now
+    }
 }
 
 impl Thread {
-    pub(super) fn new(shared: Arc<Shared>, listening: Vec<OwnedFd>) -> Result<Self> {
+    pub(super) fn new(shared: Arc<Shared>, listening: Vec<Arc<OwnedFd>>) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&shared.bell, BELL, Readiness::Readable)?;
         for socket in &listening {
@@ -73,7 +84,16 @@ impl Thread {
             ready.map_err(|cause| Error::os("listen", cause))?;
         }
         let (calls, accepted) = Default::default();
-        Ok(Self { shared, poller, listening, resting: true, calls, strangers: 0, accepted, next_review: None })
+        Ok(Self {
+            shared,
+            poller,
+            listening,
+            resting: [true; 2],
+            calls,
+            strangers: [0; 2],
+            accepted,
+            next_review: None,
+        })
     }
 
     pub(super) fn run(mut self) {
@@ -110,7 +130,7 @@ impl Thread {
         let Some(adopted) = lock(&self.shared.adopted).as_mut().map(std::mem::take) else { return false };
         for (session, channel) in adopted {
             let stage = self.control_stage(session);
-            self.insert(channel, stage);
+            self.insert(channel, stage, 0);
         }
         true
     }
@@ -125,10 +145,10 @@ impl Thread {
         self.next_review = Some(self.next_review.map_or(when, |review| review.min(when)));
     }
 
-    fn insert(&mut self, channel: Channel, stage: Stage) {
-        let call = Call { channel, stage, heard: Instant::now() };
+    fn insert(&mut self, channel: Channel, stage: Stage, door: usize) {
+        let call = Call { channel, stage, door, heard: Instant::now() };
         self.review_by(call.heard + self.shared.hello.timeout);
-        self.strangers += usize::from(call.is_stranger());
+        self.strangers[door] += usize::from(call.is_stranger());
         let key = self.calls.insert(call);
         if let Err(error) = self.poller.add(self.calls[key].channel.socket(), key, Readiness::Readable) {
             self.hang_up(key, &io::Error::other(error));
@@ -137,7 +157,7 @@ impl Thread {
 
     fn remove(&mut self, key: usize) -> Call {
         let call = self.calls.remove(key);
-        self.strangers -= usize::from(call.is_stranger());
+        self.strangers[call.door] -= usize::from(call.is_stranger());
         self.poller.remove(call.channel.socket());
         call
     }
@@ -151,41 +171,48 @@ impl Thread {
     }
 
     fn accept(&mut self, index: usize) {
-        if self.strangers >= MAX_STRANGERS {
-            let oldest = self.calls.iter().filter(|(_, call)| call.is_stranger()).min_by_key(|(_, call)| call.heard);
-            match oldest.filter(|(_, call)| call.heard.elapsed() >= FAIR_TIME) {
-                Some((key, _)) => self.hang_up(key, &io::Error::other("it was too slow to prove the secret")),
-                None => return self.rest(),
+        if self.strangers[index] >= MAX_STRANGERS {
+            let now = Instant::now();
+            let slow = |call: &Call| call.door == index && call.is_slow(now);
+            for key in self.calls.iter().filter(|(_, call)| slow(call)).map(|(key, _)| key).collect::<Vec<_>>() {
+                self.read(key);
+                if self.calls.get(key).is_some_and(slow) {
+                    self.hang_up(key, &io::Error::other("it was too slow to prove the secret"));
+                }
+            }
+            if self.strangers[index] >= MAX_STRANGERS {
+                return self.rest(index);
             }
         }
         match net::acceptfrom_with(&self.listening[index], net::SocketFlags::CLOEXEC) {
             Ok((socket, from)) => {
                 if let Ok(channel) = Channel::new(socket, from.and_then(|from| from.try_into().ok())) {
-                    self.insert(channel, Stage::Knock);
+                    self.insert(channel, Stage::Knock, index);
                 }
             }
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
             Err(cause) => {
                 tracing::debug!(error = %Error::os("accept a connection", cause));
-                self.rest();
+                self.rest(index);
             }
         }
     }
 
     /// Leaves callers in the kernel's backlog for a moment, rather than spin on them.
-    fn rest(&mut self) {
-        self.listening.iter().for_each(|socket| self.poller.remove(socket));
-        self.resting = true;
+    fn rest(&mut self, index: usize) {
+        self.poller.remove(&self.listening[index]);
+        self.resting[index] = true;
         self.review_by(Instant::now() + REST);
     }
 
     /// Sends the heartbeats that are due, and hangs up on the silent.
     fn review(&mut self) {
         self.next_review = None;
-        if std::mem::take(&mut self.resting) {
-            let watch = |(index, socket)| self.poller.add(socket, LISTENING + index, Readiness::Readable);
-            if self.listening.iter().enumerate().try_for_each(watch).is_err() {
-                self.rest();
+        for index in 0..self.listening.len() {
+            if std::mem::take(&mut self.resting[index])
+                && self.poller.add(&self.listening[index], LISTENING + index, Readiness::Readable).is_err()
+            {
+                self.rest(index);
             }
         }
         self.accepted.retain(|_, session| session.strong_count() > 0);
@@ -226,7 +253,7 @@ impl Thread {
     }
 
     fn read_one(&mut self, key: usize) -> io::Result<Option<()>> {
-        let Call { channel, stage, heard } = &mut self.calls[key];
+        let Call { channel, stage, door, heard } = &mut self.calls[key];
         match stage {
             Stage::Knock => {
                 let Some(knock) = channel.try_receive()? else { return Ok(None) };
@@ -236,7 +263,7 @@ impl Thread {
                 let Some(proof) = channel.try_receive()? else { return Ok(None) };
                 expected.check(channel, &proof)?;
                 *stage = Stage::Purpose;
-                self.strangers -= 1;
+                self.strangers[*door] -= 1;
             }
             Stage::Purpose => {
                 let Some(purpose) = channel.try_receive()? else { return Ok(None) };
@@ -306,7 +333,7 @@ fn obey(shared: &Arc<Shared>, session: &Arc<Session>, channel: &mut Channel, mes
         Control::Shared { ticket, live } => session.answer(ticket, Answer::Shared { live, file: channel.take_file() }),
         Control::Credit(bytes) => {
             session.credit().refund(bytes);
-            shared.tell(session, Change::Credited);
+            shared.tell(session, Change::Unblocked);
         }
     }
 }
