@@ -68,8 +68,12 @@ impl Error {
         let cause = cause.into();
         let remedy = match cause.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => "; close some files or peers, or raise `ulimit -n`",
-            Some(libc::ENOMEM) => "; free some memory, or raise `ulimit -v` or the container's memory limit",
+            _ if cause.kind() == io::ErrorKind::OutOfMemory => {
+                "; free some memory, or raise `ulimit -v` or the container's memory limit"
+            }
             Some(libc::EAGAIN) => "; raise `ulimit -u` or the container's process limit",
+            Some(libc::EFBIG) => "; raise `ulimit -f`",
+            Some(libc::EPERM | libc::ENOSYS) => "; have the container's seccomp profile or the sandbox allow it",
             Some(libc::EADDRINUSE) => "; choose another port, or port 0 for any free one",
             Some(libc::EADDRNOTAVAIL) => "; use an address of this host, or 0.0.0.0 for all of them",
             _ => "",

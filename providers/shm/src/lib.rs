@@ -24,7 +24,8 @@ pub struct Shm {
 impl Shm {
     /// A domain that serves `exports`, and starts up to `helpers` threads to copy beside the caller.
     pub fn new(exports: Arc<Exports>, helpers: usize) -> Result<Self> {
-        Mapping::create(0)?;
+        // Every link needs such a file. Without one, another provider must be chosen now.
+        Mapping::create(ring::FILE_BYTES)?;
         let caps = Caps {
             max_write_segments: 256,
             max_read_segments: 256,

@@ -24,10 +24,12 @@ pub struct Lender {
 }
 
 impl Lender {
-    /// `None` if the machine withholds a pipe that is large enough to pay.
+    /// `None` if the machine withholds `splice`, or a pipe that is large enough to pay.
     pub fn new() -> Option<Self> {
         let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         pipe::fcntl_setpipe_size(&writer, PIPE_BYTES).ok()?;
+        // A sandbox may allow `vmsplice` and forbid this, which would strand the bytes in the pipe.
+        pipe::splice(&reader, None, &writer, None, 0, SpliceFlags::NONBLOCK).ok()?;
         Some(Self { reader, writer, held: 0 })
     }
 

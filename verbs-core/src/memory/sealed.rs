@@ -47,7 +47,7 @@ impl Mapping {
             fs::ftruncate(&file, size.ok_or(Errno::FBIG)?)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map(|()| file)
         };
-        let file = make().map_err(|cause| Error::os(format_args!("create {len} bytes of shared memory"), cause))?;
+        let file = make().map_err(|cause| Error::os(format_args!("share {len} bytes through memfd_create"), cause))?;
         Ok((Self::new(&file, len)?, file))
     }
 
