@@ -1,18 +1,19 @@
 //! Done means delivered, for batches of every shape.
 
 use crate::{Outcome, bed::*};
+use farside::Region;
 use std::time::{Duration, Instant};
 
 crate::cases![
     random_batches_match_a_plain_copy,
     pages_move_in_every_region,
     smallest_queue_and_message_change_only_speed,
-    threads_share_one_peer,
+    threads_share_the_shallowest_queue_and_collect_late,
     transfer_goes_on_while_nobody_calls,
     forgotten_transfer_keeps_its_region,
     lists_may_change_once_submitted,
     overlapping_entries_leave_one_of_their_values,
-    extent_over_4_gib_moves_whole,
+    extents_over_2_and_4_gib_move_whole,
     both_directions_at_once,
     engine_can_be_its_own_peer,
 ];
@@ -95,23 +96,28 @@ fn pages_move_in_every_region(bed: &Bed) -> Outcome {
     Ok(())
 }
 
-fn threads_share_one_peer(bed: &Bed) -> Outcome {
-    let (pair, pieces) = (Bed { queue_depth: Some(2), ..bed.clone() }.pair(), bed.scale(100_000));
+fn threads_share_the_shallowest_queue_and_collect_late(bed: &Bed) -> Outcome {
+    let (pair, pieces) = (Bed { queue_depth: Some(1), ..bed.clone() }.pair(), bed.scale(100_000));
     let len = 4 * pieces * 16;
-    let (local, (number, remote)) = (region(&pair.engine, Kind::User, len, 1), pair.remote(Kind::User, len, 0));
-    std::thread::scope(|scope| {
-        for thread in 0..4 {
-            let (peer, local, remote) = (&pair.peer, &local, &remote);
-            scope.spawn(move || {
-                let offsets: Vec<usize> = (0..pieces).map(|piece| (piece * 4 + thread) * 16).collect();
-                let start = |offsets| peer.write(local, offsets, remote, offsets, 16, "part");
-                let transfers: Vec<_> = offsets.chunks(pieces.div_ceil(5)).map(start).collect();
-                transfers.into_iter().for_each(|transfer| finish(transfer).unwrap());
-            });
-        }
-    });
+    let [source, sink] = [1, 0].map(|seed| region(&pair.engine, Kind::User, len, seed));
+    let (number, remote) = pair.remote(Kind::User, len, 0);
+    for writing in [true, false] {
+        let (peer, source, sink, remote) = (&pair.peer, &source, &sink, &remote);
+        let start = move |thread: usize| {
+            let at: Vec<usize> = (0..pieces).map(|piece| (piece * 4 + thread) * 16).collect();
+            if writing {
+                peer.write(source, &at, remote, &at, 16, "")
+            } else {
+                peer.read(sink, &at, remote, &at, 16, "")
+            }
+        };
+        let transfers = in_threads(4, start);
+        pair.far.call((), |side, ()| (0..4).for_each(|_| drop(side.note())));
+        transfers.into_iter().for_each(|transfer| finish(transfer).unwrap());
+    }
     assert_same(&pair.far.contents(number), &pattern(len, 1));
-    assert_eq!(pair.far.notes().len(), 20);
+    assert_same(&contents(&sink), &pattern(len, 1));
+    assert!(pair.far.notes().is_empty());
     Ok(())
 }
 
@@ -175,24 +181,53 @@ fn overlapping_entries_leave_one_of_their_values(bed: &Bed) -> Outcome {
     Ok(())
 }
 
-fn extent_over_4_gib_moves_whole(bed: &Bed) -> Outcome {
+/// The parts of an extent that carry data, as offsets and sizes: all of it, or a thousand bytes and the last.
+fn marks(len: usize, dense: bool) -> impl Iterator<Item = (usize, usize)> {
+    let (step, size) = if dense { (1 << 20, 1 << 20) } else { (len / 1021, 1) };
+    (0..len - 1).step_by(step).map(move |offset| (offset, size.min(len - 1 - offset))).chain([(len - 1, 1)])
+}
+
+fn mark((offset, size): (usize, usize)) -> Vec<u8> {
+    let mut bytes = pattern(size, offset as u64 + 1);
+    bytes[0] |= 1;
+    bytes
+}
+
+fn put_marks(region: &Region, dense: bool) {
+    marks(region.len(), dense).for_each(|part| region.write(part.0, &mark(part)).unwrap());
+}
+
+fn check_marks(region: &Region, dense: bool) {
+    marks(region.len(), dense).for_each(|part| assert_same(&region.to_vec(part.0, part.1).unwrap(), &mark(part)));
+}
+
+fn extents_over_2_and_4_gib_move_whole(bed: &Bed) -> Outcome {
     // A slow device gets the same splitting from a lower message limit.
-    let (len, limit) = if bed.scale(16) == 1 { ((4 << 20) + 4097, Some(4096)) } else { ((4 << 30) + 4097, None) };
-    let pair = Bed { max_message: limit, ..bed.clone() }.pair();
-    let marks: Vec<usize> = (0..len).step_by(len / 1021).chain([len - 1]).collect();
-    let mark = |offset: usize| (offset % 251) as u8 + 1;
-    // The source is sparse, so that only one end needs real memory at a time.
-    let source = region(&pair.engine, Kind::User, len, 0);
-    marks.iter().for_each(|offset| source.write(*offset, &[mark(*offset)]).unwrap());
-    let (number, remote) = pair.remote(Kind::Library, len, 0);
-    finish(pair.peer.write(&source, 0, &remote, 0, len, "one")).unwrap();
-    assert_eq!(pair.far.notes(), [b"one"]);
-    let got: Vec<u8> = pair.far.call((number, marks.clone()), |side, (number, marks)| {
-        marks.iter().map(|offset| side.regions[number].to_vec(*offset, 1).unwrap()[0]).collect()
-    });
-    assert_same(&got, &marks.iter().copied().map(mark).collect::<Vec<_>>());
-    finish(pair.peer.read(&source, 1, &remote, len - 1, 1, None)).unwrap();
-    assert_eq!(source.to_vec(1, 1).unwrap(), [mark(len - 1)]);
+    let (unit, max_message) = if bed.is_slow() { (1 << 20, Some(4096)) } else { (1 << 30, None) };
+    let (over_2, over_4, dense) = (2 * unit + 1, 4 * unit + 4097, bed.is_full());
+    let cases = [(over_4, true), (over_2, false), (over_4, false), (over_2, true)];
+    for &(len, writing) in &cases[..if dense { 4 } else { 2 }] {
+        // The source is sparse, so that only one end needs real memory.
+        let pair = Bed { max_message, ..bed.clone() }.pair();
+        let [near, far] = if writing { [Kind::User, Kind::Library] } else { [Kind::Library, Kind::User] };
+        let (local, (_, remote)) = (region(&pair.engine, near, len, 0), pair.remote(far, len, 0));
+        if writing {
+            put_marks(&local, dense);
+            finish(pair.peer.write(&local, 0, &remote, 0, len, "one")).unwrap();
+            pair.far.call(dense, |side, dense| check_marks(&side.regions[0], dense));
+        } else {
+            pair.far.call(dense, |side, dense| put_marks(&side.regions[0], dense));
+            finish(pair.peer.read(&local, 0, &remote, 0, len, "one")).unwrap();
+            check_marks(&local, dense);
+        }
+        assert_eq!(pair.far.notes(), [b"one"]);
+
+        local.write(len - 9, b"ends").unwrap();
+        finish(pair.peer.write(&local, len - 9, &remote, len - 4, 4, None)).unwrap();
+        assert_eq!(pair.far.call(len, |side, len| side.regions[0].to_vec(len - 4, 4).unwrap()), b"ends");
+        finish(pair.peer.read(&local, len - 3, &remote, len - 4, 3, None)).unwrap();
+        assert_eq!(local.to_vec(len - 3, 3).unwrap(), b"end");
+    }
     Ok(())
 }
 

@@ -1,28 +1,21 @@
 //! The far end of a test: an engine that runs the functions it is sent.
-//!
-//! Both ends are one executable, so a function travels as its distance from another.
 
-use crate::bed::{self, Bed, Kind, PATIENCE};
-use farside::{Engine, Grant, Notification, Region};
-use serde::{Serialize, de::DeserializeOwned};
-use std::{
-    io::{Read, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
-    process::{Child, Command},
-    sync::Mutex,
-    time::Duration,
+use crate::{
+    bed::{self, Bed, Kind, PATIENCE},
+    child::{Child, Line},
 };
-
-const CHILD: &str = "FARSIDE_TEST_CHILD";
+use farside::{Engine, Grant, Notification, Peer, Region, Transfer};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Serialize, de::DeserializeOwned};
+use std::sync::Mutex;
 
 /// What the far end keeps between calls.
 pub struct Side {
     pub engine: Engine,
     pub regions: Vec<Region>,
     pub grants: Vec<Grant>,
+    pub peers: Vec<Peer>,
+    pub transfers: Vec<Transfer>,
 }
 
 impl Side {
@@ -38,89 +31,75 @@ impl Side {
 }
 
 pub struct Far {
-    pub address: String,
-    socket: Mutex<UnixStream>,
-    /// `None` for a thread.
+    /// `None` for a thread. It is dropped first, so that the process is killed rather than told to leave.
     child: Option<Child>,
+    pub address: String,
+    line: Line,
+    /// Held from a call to its result.
+    turn: Mutex<()>,
 }
 
-type Trampoline = fn(&mut Side, usize, &[u8]) -> Vec<u8>;
+/// What can be sent to the far end and back.
+pub trait Message: Serialize + DeserializeOwned {}
 
-fn anchor() -> usize {
-    serve_if_child as fn() as usize
+impl<T: Serialize + DeserializeOwned> Message for T {}
+
+type Trampoline = fn(&mut Side, &Line);
+
+fn trampoline<A: Message, R: Message>(side: &mut Side, line: &Line) {
+    // SAFETY: `Far::order` sent a function of this very type.
+    let function = unsafe { line.receive_function::<fn(&mut Side, A) -> R>() }.unwrap();
+    line.send(&function(side, line.receive().unwrap()));
 }
 
-fn trampoline<A: DeserializeOwned, R: Serialize>(side: &mut Side, function: usize, argument: &[u8]) -> Vec<u8> {
-    // SAFETY: `Far::begin` sent the address of a function of this very type.
-    let function = unsafe { std::mem::transmute::<usize, fn(&mut Side, A) -> R>(function) };
-    postcard::to_stdvec(&function(side, postcard::from_bytes(argument).unwrap())).unwrap()
-}
-
-fn send(mut socket: &UnixStream, bytes: &[u8]) {
-    socket.write_all(&bytes.len().to_le_bytes()).and_then(|()| socket.write_all(bytes)).unwrap();
-}
-
-fn receive(mut socket: &UnixStream) -> Option<Vec<u8>> {
-    let mut len = [0; 8];
-    socket.read_exact(&mut len).ok()?;
-    let mut bytes = vec![0; usize::from_le_bytes(len)];
-    socket.read_exact(&mut bytes).ok().map(|()| bytes)
-}
-
-fn serve(socket: UnixStream) {
-    let (bed, name): (Bed, String) = postcard::from_bytes(&receive(&socket).unwrap()).unwrap();
-    let mut side = Side { engine: bed.builder(&name).open().unwrap(), regions: Vec::new(), grants: Vec::new() };
-    send(&socket, side.engine.address().as_bytes());
-    while let Some(request) = receive(&socket) {
-        let ((trampoline, function), argument): ((usize, usize), _) = postcard::take_from_bytes(&request).unwrap();
-        // SAFETY: `Far::begin` sent the distance of a trampoline in this executable.
-        let trampoline = unsafe { std::mem::transmute::<usize, Trampoline>(anchor().wrapping_add(trampoline)) };
-        send(&socket, &trampoline(&mut side, anchor().wrapping_add(function), argument));
-    }
-}
-
-pub fn serve_if_child() {
-    if std::env::var_os(CHILD).is_some() {
-        // SAFETY: it only asks for a signal, so that a frozen child does not outlive a killed test.
-        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-        serve(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
-        std::process::exit(0);
+fn serve(line: Line) {
+    let (bed, name): (Bed, String) = line.receive().unwrap();
+    let (regions, grants, peers, transfers) = Default::default();
+    let mut side = Side { engine: bed.builder(&name).open().unwrap(), regions, grants, peers, transfers };
+    line.send(&side.engine.address());
+    // SAFETY: `Far::order` sent a trampoline.
+    while let Some(trampoline) = unsafe { line.receive_function::<Trampoline>() } {
+        trampoline(&mut side, &line);
     }
 }
 
 impl Far {
     pub fn start(bed: &Bed, name: &str) -> Self {
-        let (socket, theirs) = UnixStream::pair().unwrap();
-        socket.set_read_timeout(Some(2 * PATIENCE)).unwrap();
-        let child = if bed.is_sim() {
+        let (child, line) = if bed.is_sim() {
+            let (line, theirs) = Line::pair();
             std::thread::spawn(|| serve(theirs));
-            None
+            (None, line)
         } else {
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            Some(command.env(CHILD, "1").stdin(OwnedFd::from(theirs)).spawn().unwrap())
+            let (child, line) = Child::start(&bed.launcher, serve);
+            (Some(child), line)
         };
-        send(&socket, &postcard::to_stdvec(&(bed, name)).unwrap());
-        let address = String::from_utf8(receive(&socket).expect("the far end did not start")).unwrap();
-        Self { address, socket: Mutex::new(socket), child }
+        line.send(&(bed, name));
+        Self { child, address: line.receive().expect("the far end did not start"), line, turn: Mutex::default() }
+    }
+
+    /// Starts `function` at the far end. [`Far::result`] must follow before any other call.
+    pub fn order<A: Message, R: Message>(&self, argument: A, function: fn(&mut Side, A) -> R) {
+        self.line.send_function(trampoline::<A, R> as Trampoline as usize);
+        self.line.send_function(function as usize);
+        self.line.send(&argument);
+    }
+
+    pub fn has_result(&self) -> bool {
+        poll(&mut [PollFd::new(&self.line.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    pub fn result<R: Message>(&self) -> R {
+        self.line.receive().expect("the far end failed or hung")
     }
 
     /// Starts `function` at the far end, and returns what waits for its result.
-    pub fn begin<A: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
-        &self,
-        argument: A,
-        function: fn(&mut Side, A) -> R,
-    ) -> impl FnOnce() -> R {
-        let socket = self.socket.lock().unwrap();
-        let places = [trampoline::<A, R> as Trampoline as usize, function as usize].map(|at| at.wrapping_sub(anchor()));
-        send(&socket, &postcard::to_stdvec(&(places, argument)).unwrap());
-        move || postcard::from_bytes(&receive(&socket).expect("the far end failed or hung")).unwrap()
+    pub fn begin<A: Message, R: Message>(&self, argument: A, function: fn(&mut Side, A) -> R) -> impl FnOnce() -> R {
+        let turn = self.turn.lock().unwrap();
+        self.order(argument, function);
+        move || (self.result(), turn).0
     }
 
-    pub fn call<A: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
-        &self,
-        argument: A,
-        function: fn(&mut Side, A) -> R,
-    ) -> R {
+    pub fn call<A: Message, R: Message>(&self, argument: A, function: fn(&mut Side, A) -> R) -> R {
         self.begin(argument, function)()
     }
 
@@ -138,31 +117,31 @@ impl Far {
 
     /// The payloads of the notifications that have arrived.
     pub fn notes(&self) -> Vec<Vec<u8>> {
-        self.call((), |side, ()| {
-            let next = || side.engine.next_notification(Some(Duration::ZERO)).unwrap();
-            std::iter::from_fn(next).map(|note| note.payload.to_vec()).collect()
-        })
+        self.call((), |side, ()| bed::notes(&side.engine))
     }
 
-    /// Sends the process a signal. For `SIGSTOP` and `SIGKILL`, it returns once that has taken effect.
+    /// Has it connect to `engine`, and keep the peer.
+    pub fn connect(&self, engine: &Engine) {
+        self.call(engine.address(), |side, address| side.peers.push(side.engine.connect(address).unwrap()));
+    }
+
+    /// Has it write ones without end over all that `descriptor` names at its last peer, and keep the transfer.
+    pub fn write_endlessly(&self, descriptor: Vec<u8>) {
+        self.call(descriptor, |side, descriptor| {
+            let peer = side.peers.last().unwrap();
+            let remote = peer.region(descriptor).unwrap();
+            let ones = side.engine.register(vec![1; remote.len() as usize]).unwrap();
+            side.transfers.push(peer.write(&ones, bed::endless(), &remote, 0, ones.len(), "never").unwrap());
+        });
+    }
+
+    /// Its process; the error skips a test that needs one.
+    pub fn process(&self) -> Result<&Child, &'static str> {
+        self.child.as_ref().ok_or("the far end is a thread, which cannot be stopped or killed")
+    }
+
+    /// As [`Child::signal`].
     pub fn signal(&self, signal: i32) -> crate::Outcome {
-        let pid = self.child.as_ref().ok_or("the far end is a thread, which cannot be stopped or killed")?.id();
-        // SAFETY: the process is our child, not yet reaped, and `info` is only written.
-        unsafe {
-            assert_eq!(libc::kill(pid as i32, signal), 0);
-            if signal != libc::SIGCONT {
-                let (mut info, flags) = (std::mem::zeroed(), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT);
-                assert_eq!(libc::waitid(libc::P_PID, pid, &mut info, flags), 0);
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Far {
-    fn drop(&mut self) {
-        if let Some(child) = &mut self.child {
-            child.kill().and_then(|()| child.wait()).unwrap();
-        }
+        self.process().map(|child| child.signal(signal))
     }
 }

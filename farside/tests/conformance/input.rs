@@ -14,9 +14,7 @@ crate::cases![
 
 #[track_caller]
 fn assert_refused<T: Debug>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
-    let error = result.unwrap_err();
-    assert_eq!((error.kind(), error.remote()), (kind, RemoteState::Untouched), "{error}");
-    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+    assert_eq!(assert_fails(result, kind, words).remote(), RemoteState::Untouched);
 }
 
 #[track_caller]

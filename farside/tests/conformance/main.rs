@@ -2,15 +2,27 @@
 //!
 //! `FARSIDE_TEST_PROVIDERS` lists the providers, separated by spaces; by default `shm`, `tcp` and each `sim`.
 //! `A|B` gives the near end A and the far end B. `FARSIDE_TEST_SMALL=1` shrinks the work, for emulated devices.
+//! `FARSIDE_TEST_FULL=1` raises the counts, which takes minutes, and prints what it measures on the way.
 
 mod atomics;
 mod bed;
+mod child;
+mod churn;
 mod contexts;
+mod crowd;
 mod data;
 mod far;
+mod frozen;
+mod idle;
 mod input;
+mod loss;
+mod machine;
+mod network;
 mod notifications;
+mod regions;
 mod revocation;
+mod soak;
+mod withheld;
 
 use bed::Bed;
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -29,15 +41,24 @@ macro_rules! cases {
 
 const MODULES: &[(&str, &[Case])] = &[
     ("atomics", atomics::CASES),
+    ("churn", churn::CASES),
     ("contexts", contexts::CASES),
+    ("crowd", crowd::CASES),
     ("data", data::CASES),
+    ("frozen", frozen::CASES),
+    ("idle", idle::CASES),
     ("input", input::CASES),
+    ("loss", loss::CASES),
+    ("network", network::CASES),
     ("notifications", notifications::CASES),
+    ("regions", regions::CASES),
     ("revocation", revocation::CASES),
+    ("soak", soak::CASES),
+    ("withheld", withheld::CASES),
 ];
 
 fn main() {
-    far::serve_if_child();
+    child::run_if_child();
     let built = [("shm", cfg!(feature = "shm")), ("tcp", cfg!(feature = "tcp"))];
     let default = built.iter().filter(|provider| provider.1).map(|provider| provider.0).chain(bed::SIMS);
     let providers = std::env::var("FARSIDE_TEST_PROVIDERS").unwrap_or_else(|_| default.collect::<Vec<_>>().join(" "));

@@ -31,12 +31,12 @@ fn check_each_write(bed: &Bed, notify: Notify<'_>) {
     let pair = bed.pair();
     for (kind, len) in KINDS.into_iter().flat_map(|kind| sizes(bed).map(|len| (kind, len))) {
         let (local, (number, remote)) = (region(&pair.engine, kind, len, 0), pair.remote(kind, len, 0));
-        for round in 1..=bed.scale(160) as u8 {
+        for round in (1..=u8::MAX).cycle().take(bed.count(100, 1000)) {
             local.write(0, &vec![round; len]).unwrap();
             let check = |notified: bool| {
                 pair.far.begin((number, round, notified), |side, (number, round, notified)| {
                     let immediate = notified.then(|| side.note().immediate).flatten();
-                    (contents(&side.regions[number]).iter().all(|byte| *byte == round), immediate)
+                    (contents(&side.regions[number]) == vec![round; side.regions[number].len()], immediate)
                 })
             };
             let early = (notify != Notify::None).then(|| check(true));
@@ -164,7 +164,7 @@ fn unread_notifications_push_back_and_none_is_lost(bed: &Bed) -> Outcome {
     Ok(())
 }
 
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     struct Unpark(std::thread::Thread);
     impl Wake for Unpark {
         fn wake(self: Arc<Self>) {

@@ -1,7 +1,7 @@
 //! The owner can take memory back, and what is stale moves nothing.
 
 use crate::{Outcome, bed::*};
-use farside::{ErrorKind, PeerEvent};
+use farside::ErrorKind;
 use std::time::Duration;
 
 crate::cases![
@@ -11,15 +11,7 @@ crate::cases![
     revoking_in_mid_write_spares_other_transfers,
     closing_our_region_ends_its_read,
     cancelled_read_is_quiet_and_never_notifies,
-    killed_peer_fails_its_transfers_by_name,
-    frozen_peer_is_lost_and_comes_back,
 ];
-
-#[track_caller]
-fn assert_stale(result: farside::Result<()>) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == ErrorKind::Stale && error.to_string().contains("\"far\""), "{error}");
-}
 
 fn grant_counts_from_its_start_until_revoked(bed: &Bed) -> Outcome {
     for kind in KINDS {
@@ -100,15 +92,11 @@ fn revoking_in_mid_write_spares_other_transfers(bed: &Bed) -> Outcome {
         let ((_, whole), (spared, other)) = (pair.remote(kind, len, 0), pair.remote(kind, len, 0));
         let granted = pair.far.call(len, |side, len| side.keep(side.regions[0].grant(0, len).unwrap()));
         let doomed = if by_grant { pair.peer.region(granted).unwrap() } else { whole };
-        // The same bytes again and again: far more than could finish before the owner acts.
-        let endless = pair.peer.write(&local, vec![0; 100_000], &doomed, 0, len, "doomed");
+        let endless = pair.peer.write(&local, endless(), &doomed, 0, len, "doomed");
         let bystander = pair.peer.write(&local, [0; 4], &other, 0, len, "spared");
         let quiet = pair.far.call((by_grant, len), |side, (by_grant, len)| {
             let view = side.regions[0].view().unwrap();
-            let deadline = std::time::Instant::now() + PATIENCE;
-            while side.regions[0].to_vec(0, 1).unwrap() == [0] {
-                assert!(std::time::Instant::now() < deadline);
-            }
+            await_data(&side.regions[0]);
             if by_grant { side.grants[0].revoke() } else { side.regions[0].close() }.unwrap();
             let (mut bytes, _) = (vec![9; len], view.write(0, &vec![9; len]).unwrap());
             std::thread::sleep(Duration::from_millis(100));
@@ -130,7 +118,7 @@ fn check_read_ends(bed: &Bed, why: ErrorKind, stop: impl Fn(&farside::Region, &f
     for kind in KINDS {
         let (local, (_, remote)) = (region(&pair.engine, kind, len, 0), pair.remote(kind, len, 1));
         let (view, mut bytes) = (local.view().unwrap(), vec![9; len]);
-        let endless = pair.peer.read(&local, vec![0; 100_000], &remote, 0, len, "never").unwrap();
+        let endless = pair.peer.read(&local, endless(), &remote, 0, len, "never").unwrap();
         assert_eq!(endless.wait_timeout(Duration::from_millis(30)).unwrap_err().kind(), ErrorKind::Timeout);
         stop(&local, &endless);
         view.write(0, &bytes).unwrap();
@@ -150,39 +138,5 @@ fn closing_our_region_ends_its_read(bed: &Bed) -> Outcome {
 
 fn cancelled_read_is_quiet_and_never_notifies(bed: &Bed) -> Outcome {
     check_read_ends(bed, ErrorKind::Cancelled, |_, transfer| transfer.cancel());
-    Ok(())
-}
-
-#[track_caller]
-fn assert_lost(result: farside::Result<()>) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == ErrorKind::PeerLost && error.to_string().contains("\"far\""), "{error}");
-}
-
-fn killed_peer_fails_its_transfers_by_name(bed: &Bed) -> Outcome {
-    for kind in KINDS {
-        let (pair, len) = (bed.pair(), 1 << 20);
-        let (local, (_, remote)) = (region(&pair.engine, kind, len, 1), pair.remote(kind, len, 0));
-        let endless = pair.peer.write(&local, vec![0; 1_000_000], &remote, 0, len, "never");
-        pair.far.signal(libc::SIGKILL)?;
-        assert_lost(finish(endless));
-        let next_event = || pair.engine.next_peer_event(Some(PATIENCE)).unwrap().unwrap();
-        assert!(matches!(next_event(), PeerEvent::Joined(peer) if peer == pair.peer));
-        assert!(matches!(next_event(), PeerEvent::Lost(peer, _) if peer == pair.peer));
-        assert_lost(finish(pair.peer.write(&local, 0, &remote, 0, 8, None)));
-    }
-    Ok(())
-}
-
-fn frozen_peer_is_lost_and_comes_back(bed: &Bed) -> Outcome {
-    let (pair, len) = (Bed { timeout: Some(Duration::from_secs(3)), ..bed.clone() }.pair(), 1 << 20);
-    let (local, (number, remote)) = (region(&pair.engine, Kind::User, len, 1), pair.remote(Kind::User, len, 0));
-    finish(pair.peer.write(&local, 0, &remote, 0, len / 2, None)).unwrap();
-    pair.far.signal(libc::SIGSTOP)?;
-    assert_lost(finish(pair.peer.write(&local, vec![0; 1_000_000], &remote, 0, len, "never")));
-    pair.far.signal(libc::SIGCONT)?;
-    finish(pair.peer.write(&local, 0, &remote, 0, len, "again")).unwrap();
-    assert_same(&pair.far.contents(number), &pattern(len, 1));
-    assert_eq!(pair.far.notes(), [b"again"]);
     Ok(())
 }
