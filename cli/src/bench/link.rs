@@ -17,6 +17,8 @@ use std::{
 
 /// How long a target that is still connected may take to answer. Touching a large region is the slowest request.
 const PATIENCE: Duration = Duration::from_secs(300);
+/// How long a notification that was delivered may take to be counted.
+const STRAGGLERS: Duration = Duration::from_secs(10);
 
 /// A target on this host. It watches its standard input, so it ends however this process does.
 pub struct SecondProcess(Child);
@@ -84,8 +86,12 @@ impl Link {
 
     /// Checks that the target has had `ticks` since the last call, and returns both processes' CPU time so far.
     pub fn tally(&self, ticks: u64) -> Result<Duration> {
-        let ours = machine::cpu_time();
-        let (arrived, theirs): (u64, Duration) = self.ask(&Request::Tally)?;
+        let (ours, since) = (machine::cpu_time(), Instant::now());
+        let (mut arrived, theirs): (u64, Duration) = self.ask(&Request::Tally)?;
+        // Notifications keep their order only within a thread, so the question may overtake another thread's last.
+        while arrived < ticks && since.elapsed() < STRAGGLERS {
+            arrived += self.ask::<(u64, Duration)>(&Request::Tally)?.0;
+        }
         ensure!(arrived == ticks, "{ticks} notifications were sent, but {arrived} arrived");
         Ok(ours + theirs)
     }
