@@ -1,0 +1,114 @@
+//! What a row needs of the machine: how to tell that it is there, and how to install it.
+
+use super::step::Step;
+use crate::workspace;
+use anyhow::Result;
+use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
+
+pub const RXE_VM: &str = "ci/rxe-vm";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// The tools that make network namespaces.
+    Network,
+    /// What the `verbs` feature builds with.
+    VerbsBuild,
+    /// An RDMA device, or else the Soft-RoCE guest.
+    Rdma,
+    /// The system's libfabric.
+    Libfabric,
+    /// conda-forge's libfabric 2.6, in [`conda_libraries`].
+    CondaLibfabric,
+}
+
+impl Need {
+    /// Its list in `ci/packages`.
+    fn packages(self) -> &'static str {
+        match self {
+            Self::Network => include_str!("../../../ci/packages/network.txt"),
+            Self::VerbsBuild => include_str!("../../../ci/packages/verbs-build.txt"),
+            Self::Rdma => include_str!("../../../ci/packages/rdma.txt"),
+            Self::Libfabric => include_str!("../../../ci/packages/libfabric.txt"),
+            Self::CondaLibfabric => "",
+        }
+    }
+
+    /// Why the machine does not meet it.
+    pub fn missing(self) -> Option<String> {
+        let library = |name| holds(&format!("ldconfig -p | grep -F {name}"));
+        let (met, what) = match self {
+            Self::Network => (holds("command -v ip && command -v unshare"), "iproute2 or unshare"),
+            Self::VerbsBuild => {
+                (library("libclang") && holds("pkg-config --exists libibverbs librdmacm"), "libclang or a verbs header")
+            }
+            Self::Rdma if has_rdma_device() => (library("libibverbs.so.1"), "libibverbs"),
+            Self::Rdma if !can_run_guest() => {
+                return Some("there is no RDMA device, and the Soft-RoCE guest needs Debian on x86-64".into());
+            }
+            Self::Rdma => {
+                (holds("command -v rdma && test -e /etc/libibverbs.d/rxe.driver"), "iproute2 or ibverbs-providers")
+            }
+            Self::Libfabric => (library("libfabric.so.1"), "libfabric"),
+            Self::CondaLibfabric if has_conda_libfabric() => return None,
+            Self::CondaLibfabric if !holds("command -v micromamba") => {
+                return Some("libfabric 2.6 comes through micromamba, which is not on PATH".into());
+            }
+            Self::CondaLibfabric => (false, "libfabric 2.6"),
+        };
+        (!met).then(|| format!("{what} is missing; use --install"))
+    }
+}
+
+pub fn install(needs: &BTreeSet<Need>) -> Result<()> {
+    let lines = needs.iter().flat_map(|need| need.packages().lines());
+    let listed: BTreeSet<&str> = lines.filter(|line| !line.starts_with('#')).collect();
+    let installed = |name| holds(&format!("dpkg-query -Wf '${{db:Status-Status}}\\n' {name} | grep -x installed"));
+    let absent: Vec<&str> = listed.into_iter().filter(|&name| !installed(name)).collect();
+    let wants_guest = needs.contains(&Need::Rdma) && !has_rdma_device() && can_run_guest();
+    let apt = |words| {
+        let sudo = if rustix::process::geteuid().is_root() { "" } else { "sudo" };
+        Step::new(&format!("{sudo} env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 {words}"))
+    };
+
+    let mut steps = Vec::new();
+    if !absent.is_empty() && !holds("command -v apt-get") {
+        println!("There is no apt-get. Install this system's counterparts of: {}", absent.join(" "));
+    } else if !absent.is_empty() || wants_guest {
+        steps.push(apt("update"));
+        steps.extend((!absent.is_empty()).then(|| apt("install -y --no-install-recommends").args(absent)));
+        steps.extend(wants_guest.then(|| Step::new(RXE_VM).args(["--prepare"])));
+    }
+    if needs.contains(&Need::CondaLibfabric) && !has_conda_libfabric() && holds("command -v micromamba") {
+        let create = Step::new("micromamba create -qy --override-channels -c conda-forge libfabric1=2.6 --prefix");
+        steps.push(create.args([conda_prefix()?]));
+    }
+    steps.iter().try_for_each(Step::run_on_terminal)
+}
+
+/// Whether verbs programs can run here without the guest.
+pub fn has_rdma_device() -> bool {
+    let is_device = |entry: fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs");
+    fs::read_dir("/dev/infiniband").is_ok_and(|entries| entries.flatten().any(is_device))
+}
+
+fn can_run_guest() -> bool {
+    cfg!(target_arch = "x86_64") && holds("command -v apt-get")
+}
+
+fn conda_prefix() -> Result<PathBuf> {
+    Ok(workspace::target()?.join("libfabric-2.6"))
+}
+
+pub fn conda_libraries() -> Result<PathBuf> {
+    Ok(conda_prefix()?.join("lib"))
+}
+
+fn has_conda_libfabric() -> bool {
+    conda_libraries().is_ok_and(|folder| folder.join("libfabric.so.1").exists())
+}
+
+/// Whether a line of shell succeeds.
+fn holds(script: &str) -> bool {
+    let probe = Step::new("sh -c").args([format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]);
+    probe.limit(Duration::from_secs(30)).command().output().is_ok_and(|output| output.status.success())
+}

@@ -1,0 +1,152 @@
+//! The rows of the matrix, as data.
+
+use super::{
+    needs::{self, Need},
+    step::Step,
+};
+use crate::workspace;
+use anyhow::Result;
+
+pub struct Row {
+    pub name: String,
+    pub about: String,
+    pub needs: Vec<Need>,
+    pub checks: Vec<Check>,
+    /// Whether its checks run in the Soft-RoCE guest.
+    pub in_guest: bool,
+}
+
+/// One part of a row. But for `Command`, its programs come from one build with every feature, and its step holds
+/// their arguments and environment.
+pub enum Check {
+    /// Any command, run in the workspace's root.
+    Command(Step),
+    /// A cargo command, which gets the packages and features of that build.
+    Cargo(&'static str, Step),
+    /// Each test target whose name is accepted.
+    Tests(fn(&str) -> bool, Step),
+    /// The `farside` command.
+    Farside(Step),
+    /// A script, which gets the paths of these examples.
+    Examples(&'static [&'static str], Step),
+}
+
+const FEATURES: [&str; 4] = ["shm", "tcp", "verbs", "ofi"];
+/// The row's name, and libfabric's name for the provider.
+const OFI_PROVIDERS: [(&str, &str); 4] =
+    [("tcp", "tcp"), ("rxm", "tcp;ofi_rxm"), ("shm", "shm"), ("sockets", "sockets")];
+
+fn is_conformance(target: &str) -> bool {
+    target == "conformance"
+}
+
+fn needs_rdma(target: &str) -> bool {
+    target.starts_with("verbs")
+}
+
+pub fn all() -> Result<Vec<Row>> {
+    let mut rows = vec![
+        Row::new("lint-format", "rustfmt").command("cargo fmt --all --check"),
+        Row::new("lint-clippy", "clippy on every target and feature")
+            .needs(Need::VerbsBuild)
+            .check(Check::Cargo("clippy", Step::new("--all-targets -- -D warnings"))),
+        Row::new("lint-docs", "cargo doc, without a warning")
+            .needs(Need::VerbsBuild)
+            .check(Check::Cargo("doc", Step::new("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
+        features("none", &[]),
+    ];
+    rows.extend(FEATURES.map(|feature| features(feature, &[feature])));
+    rows.extend([
+        features("all", &FEATURES),
+        Row::new("tests", "unit tests, doc tests, and the test targets of no other row")
+            .needs(Need::Network)
+            .check(Check::Tests(|target| !is_conformance(target) && !needs_rdma(target), Step::new("")))
+            .check(Check::Cargo("test", Step::new("--doc"))),
+        Row::new("examples", "the Rust examples")
+            .check(Check::Examples(&["hello", "send_file"], Step::new("ci/examples"))),
+        Row::new("loom", "the lock-free code, in every interleaving").check(Check::Command(
+            Step::new("cargo test -p farside-verbs-core -p farside-shm --lib model")
+                .env("RUSTFLAGS", "--cfg loom")
+                .env("CARGO_TARGET_DIR", workspace::target()?.join("loom")),
+        )),
+        Row::new("shm", "shared memory").provider("shm", "shm", Step::new("")),
+        Row::new("tcp", "TCP").needs(Need::Network).provider("tcp", "tcp", Step::new("")),
+        Row::new("sim", "simulated devices that delay, reorder and fail").check(Check::Tests(
+            is_conformance,
+            Step::new("").env("FARSIDE_TEST_PROVIDERS", "sim-ordered sim-unordered sim-sick"),
+        )),
+    ]);
+
+    let loopback =
+        ["FI_TCP_IFACE", "FI_SOCKETS_IFACE"].into_iter().fold(Step::new(""), |step, name| step.env(name, "lo"));
+    let conda = loopback.clone().env("LD_LIBRARY_PATH", needs::conda_libraries()?);
+    let libraries = [
+        ("system", "the system's libfabric", Need::Libfabric, loopback),
+        ("2.6", "libfabric 2.6", Need::CondaLibfabric, conda),
+    ];
+    for (version, library, need, settings) in libraries {
+        rows.extend(OFI_PROVIDERS.map(|(name, provider)| {
+            let spec = format!("ofi:{provider}");
+            Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}")).needs(need).provider(
+                &spec,
+                &spec,
+                settings.clone(),
+            )
+        }));
+    }
+
+    let in_guest = !needs::has_rdma_device();
+    let (place, [near, far], settings) = if in_guest {
+        let small = Step::new("").env("FARSIDE_TEST_SMALL", "1").env("FI_UNIVERSE_SIZE", "16");
+        ("in the Soft-RoCE guest", ["verbs:rxe1", "verbs:rxe0"], small)
+    } else {
+        ("on this machine's RDMA device", ["verbs", "verbs"], Step::new(""))
+    };
+    let rdma = |name, what| Row { in_guest, ..Row::new(name, &format!("{what} {place}")).needs(Need::Rdma) };
+    let rxm = "ofi:verbs;ofi_rxm";
+    rows.extend([
+        rdma("verbs", "verbs")
+            .needs(Need::VerbsBuild)
+            .provider(near, far, settings.clone())
+            .check(Check::Tests(needs_rdma, settings.clone())),
+        rdma("ofi-verbs", "libfabric's verbs;ofi_rxm").needs(Need::Libfabric).provider(rxm, rxm, settings),
+    ]);
+    Ok(rows)
+}
+
+/// The library and the command, with their tests and examples, built with only these features.
+fn features(name: &str, features: &[&str]) -> Row {
+    let about = if features.is_empty() { "no provider".into() } else { features.join(", ") };
+    let clippy = "cargo clippy -p farside -p farside-cli --all-targets --no-default-features";
+    let row = Row::new(&format!("features-{name}"), &format!("builds cleanly with {about}"))
+        .command(&format!("{clippy} --features={} -- -D warnings", features.join(",")));
+    if features.contains(&"verbs") { row.needs(Need::VerbsBuild) } else { row }
+}
+
+impl Row {
+    fn new(name: &str, about: &str) -> Self {
+        Self { name: name.into(), about: about.into(), needs: Vec::new(), checks: Vec::new(), in_guest: false }
+    }
+
+    fn needs(mut self, need: Need) -> Self {
+        self.needs.push(need);
+        self
+    }
+
+    fn check(mut self, check: Check) -> Self {
+        self.checks.push(check);
+        self
+    }
+
+    fn command(self, line: &str) -> Self {
+        self.check(Check::Command(Step::new(line)))
+    }
+
+    /// The conformance suite and a brief benchmark, from provider `near` to provider `far`.
+    fn provider(self, near: &str, far: &str, settings: Step) -> Self {
+        let ends = if near == far { near.into() } else { format!("{near}|{far}") };
+        let bench = "bench --memory library,grant --region 2MiB --duration 10ms".split(' ');
+        self.check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends)))
+            .check(Check::Farside(settings.args(bench).args(["--provider", near, "--peer-provider", far])))
+    }
+}
