@@ -1,6 +1,8 @@
 //! A provider for tests, between engines of one process. It behaves like a NIC, with keys of its own and a send queue
 //! to overrun, and from a seed it delays, reorders, takes part of a post and breaks links, as EFA or a sick NIC would.
 //!
+//! Its work moves when a queue is polled. A test that [freezes](Faults::frozen) it can [step](Sim::step) it instead.
+//!
 //! It also checks its caller: whatever breaks the provider contract is kept in [`Stats::violations`].
 
 mod keys;
@@ -12,6 +14,8 @@ use farside_verbs_core::{
     Revocation, sync::lock,
 };
 use keys::Keys;
+use link::Link;
+use slab::Slab;
 use std::sync::{Arc, Mutex};
 
 /// What kind of device to be.
@@ -79,6 +83,8 @@ impl Profile {
 pub struct Stats {
     /// Calls of `post` that took something.
     pub posts: u64,
+    /// Calls of `post` that took nothing.
+    pub declined: u64,
     /// The work taken.
     pub work: u64,
     /// How much of it was signalled.
@@ -91,6 +97,8 @@ pub struct Stats {
     pub endpoints: Vec<Endpoint>,
     /// The queues that exist.
     pub open_queues: usize,
+    /// The work that each queue which was ever opened has taken.
+    pub work_by_queue: Vec<u64>,
     /// The links that exist.
     pub open_links: usize,
     /// Breaches of the provider contract.
@@ -100,8 +108,10 @@ pub struct Stats {
 /// Faults that a test asks for.
 #[derive(Clone, Debug, Default)]
 pub struct Faults {
-    /// No work moves.
+    /// No work moves, but by [`Sim::step`].
     pub frozen: bool,
+    /// Posts take nothing.
+    pub declining: bool,
     /// Opening an endpoint fails.
     pub no_endpoints: bool,
     /// After this much more work is taken, one post fails.
@@ -124,6 +134,12 @@ struct Shared {
 }
 
 struct State {
+    /// The links of every queue.
+    links: Slab<Link>,
+    device: Device,
+}
+
+struct Device {
     rng: fastrand::Rng,
     stats: Stats,
     faults: Faults,
@@ -132,18 +148,54 @@ struct State {
 impl Sim {
     /// A device whose every choice comes from `seed`.
     pub fn new(profile: Profile, seed: u64) -> Arc<Self> {
-        let state = State { rng: fastrand::Rng::with_seed(seed), stats: Stats::default(), faults: Faults::default() };
+        let device = Device { rng: fastrand::Rng::with_seed(seed), stats: Stats::default(), faults: Faults::default() };
+        let state = State { links: Slab::new(), device };
         Arc::new(Self { shared: Arc::new(Shared { profile, keys: Arc::default(), state: Mutex::new(state) }) })
     }
 
     /// What it has been asked to do so far.
     pub fn stats(&self) -> Stats {
-        lock(&self.shared.state).stats.clone()
+        self.with_stats(Stats::clone)
+    }
+
+    /// Looks at the [stats](Sim::stats) without a copy.
+    pub fn with_stats<T>(&self, look: impl FnOnce(&Stats) -> T) -> T {
+        look(&lock(&self.shared.state).device.stats)
+    }
+
+    /// Has every choice from now on come from `seed`.
+    pub fn reseed(&self, seed: u64) {
+        lock(&self.shared.state).device.rng.seed(seed);
     }
 
     /// Changes the faults of the work that its queues post.
     pub fn inject(&self, change: impl FnOnce(&mut Faults)) {
-        change(&mut lock(&self.shared.state).faults);
+        let state = &mut *lock(&self.shared.state);
+        change(&mut state.device.faults);
+        if !state.device.faults.frozen {
+            state.links.iter().filter(|(_, link)| link.has_work()).for_each(|(_, link)| link.owner.wake());
+        }
+    }
+
+    /// Takes one step of one piece of work, as a NIC does while nobody polls. Returns whether there was any work.
+    pub fn step(&self) -> bool {
+        self.with_busy_link(|link, device| link.step(&self.shared.profile, device))
+    }
+
+    /// Breaks one link that has work, and returns whether there was any.
+    pub fn break_link(&self) -> bool {
+        self.with_busy_link(Link::sever)
+    }
+
+    fn with_busy_link(&self, action: impl FnOnce(&mut Link, &mut Device)) -> bool {
+        let State { links, device } = &mut *lock(&self.shared.state);
+        let busy: Vec<&mut Link> = links.iter_mut().map(|(_, link)| link).filter(|link| link.has_work()).collect();
+        let Some(link) = device.rng.choice(busy) else { return false };
+        action(link, device);
+        if link.has_news() {
+            link.owner.wake();
+        }
+        true
     }
 }
 
@@ -167,13 +219,13 @@ impl Domain for Sim {
     fn endpoint(&self, kind: Endpoint) -> Result<Vec<Box<dyn Queue>>> {
         let mut state = lock(&self.shared.state);
         let count = if let Endpoint::Scalable(count) = kind { count } else { 1 };
-        if state.faults.no_endpoints || count > self.caps().max_queues {
+        if state.device.faults.no_endpoints || count > self.caps().max_queues {
             return Err(Error::new(
                 ErrorKind::Resource,
                 format!("the simulated device has no endpoint of {count} queues"),
             ));
         }
-        state.stats.endpoints.push(kind);
+        state.device.stats.endpoints.push(kind);
         drop(state);
         (0..count).map(|_| Ok(Box::new(queue::SimQueue::new(self.shared.clone())?) as _)).collect()
     }

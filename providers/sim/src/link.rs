@@ -1,11 +1,13 @@
 //! One end of a simulated link: its send queue, and the carrying out of its work, a step at a time.
 
 use crate::{
-    Shared, State,
+    Device, Profile,
     keys::{Keys, Window},
+    queue::Owner,
 };
-use farside_verbs_core::{Arrival, Caps, Events, Fault, LinkId, MAX_CHAINED, Op, Revocation, Work, copy, sync::lock};
-use farside_wire::Bell;
+use farside_verbs_core::{
+    Arrival, Caps, Completion, Events, Fault, LinkId, MAX_CHAINED, Op, Revocation, Work, copy, sync::lock,
+};
 use std::{
     collections::VecDeque,
     ptr,
@@ -22,12 +24,13 @@ pub struct Cable {
 
 pub struct Socket {
     pub keys: Arc<Keys>,
-    pub bell: Arc<Bell>,
+    pub owner: Arc<Owner>,
     /// Sends, and immediates.
     pub inbox: VecDeque<Result<Vec<u8>, u32>>,
 }
 
 pub struct Link {
+    pub owner: Arc<Owner>,
     pub cable: Arc<Mutex<Cable>>,
     pub side: usize,
     /// Its place in `Stats::bytes_by_link`.
@@ -35,6 +38,8 @@ pub struct Link {
     pub pending: VecDeque<Pending>,
     /// Work that is done, and holds its slot until a signalled completion follows.
     pub unsignalled: usize,
+    /// Completions that the next poll reports.
+    pub completions: Vec<Completion>,
 }
 
 pub struct Pending {
@@ -55,7 +60,7 @@ impl Link {
     pub unsafe fn take(&mut self, work: Work, caps: &Caps, keys: &Keys) -> Option<&'static str> {
         // SAFETY: the caller's promise.
         let segments = unsafe { work.segments() };
-        let ranges = segments.chunk_by(|a, b| a.remote + a.len as u64 == b.remote).count();
+        let ranges = segments.chunk_by(|a, b| a.remote.wrapping_add(a.len as u64) == b.remote).count();
         let fits = |most| {
             let registered = segments.iter().all(|segment| keys.covers(work.local_key, segment.local, segment.len));
             registered && segments.len() <= most && ranges <= caps.max_remote_ranges && work.bytes <= caps.max_message
@@ -79,30 +84,50 @@ impl Link {
         .find_map(|(holds, breach)| (!holds).then_some(breach))
     }
 
+    /// Whether a step would move anything.
+    pub fn has_work(&self) -> bool {
+        !self.pending.is_empty() && !lock(&self.cable).cut
+    }
+
+    /// Whether a poll would report anything.
+    pub fn has_news(&self) -> bool {
+        let cable = lock(&self.cable);
+        !self.completions.is_empty() || cable.cut || cable.ends[self.side].iter().any(|end| !end.inbox.is_empty())
+    }
+
+    /// Breaks the link, and flushes all its work, even what is done and not yet complete.
+    pub fn sever(&mut self, device: &mut Device) {
+        device.stats.breaks += 1;
+        lock(&self.cable).cut = true;
+        let flushed = |pending: Pending| Completion { id: pending.work.id, result: Err(Fault::Flushed) };
+        self.completions.extend(self.pending.drain(..).map(flushed));
+    }
+
     /// Takes one step of one piece of work.
-    pub fn step(&mut self, shared: &Shared, state: &mut State, events: &mut Events) {
-        let (caps, mut cable) = (&shared.profile.caps, lock(&self.cable));
-        if cable.cut || self.pending.is_empty() || state.rng.f32() < shared.profile.delay {
+    pub fn step(&mut self, profile: &Profile, device: &mut Device) {
+        if !self.pending.is_empty() && device.rng.f32() < profile.breakage {
+            return self.sever(device);
+        }
+        let (caps, mut cable) = (&profile.caps, lock(&self.cable));
+        if cable.cut || self.pending.is_empty() {
             return;
         }
-        if state.rng.f32() < shared.profile.breakage {
-            state.stats.breaks += 1;
-            cable.cut = true;
-            return self.pending.drain(..).for_each(|pending| events.complete(pending.work.id, Err(Fault::Flushed)));
-        }
-        let is_send = |pending: &Pending| matches!(pending.work.op, Op::Send { .. }) && pending.result.is_none();
-        let mut index = if caps.ordered_completions { 0 } else { state.rng.usize(..self.pending.len()) };
+        // No send passes one that is undelivered, even one that has failed.
+        let is_send = |pending: &Pending| {
+            matches!(pending.work.op, Op::Send { .. }) && pending.result.is_none_or(|result| result.is_err())
+        };
+        let mut index = if caps.ordered_completions { 0 } else { device.rng.usize(..self.pending.len()) };
         if is_send(&self.pending[index]) {
             index = self.pending.iter().position(is_send).unwrap_or(index);
         }
         let pending = &mut self.pending[index];
         let Some(result) = pending.result else {
             let far = cable.ends[1 - self.side].as_mut().expect("both ends are open before any work");
-            pending.result = if countdown(&mut state.faults.fail_work_after) {
+            pending.result = if countdown(&mut device.faults.fail_work_after) {
                 Some(Err(Fault::Failed("an injected fault")))
             } else {
                 // SAFETY: pending work is unretired.
-                unsafe { pending.advance(far, caps, state) }
+                unsafe { pending.advance(far, caps, device) }
             };
             return;
         };
@@ -111,13 +136,14 @@ impl Link {
         self.unsignalled += 1;
         if work.signalled || result.is_err() {
             self.unsignalled = 0;
-            events.complete(work.id, result);
+            self.completions.push(Completion { id: work.id, result });
         }
         cable.cut |= result.is_err();
     }
 
-    /// Reports what has come, and returns whether the link is cut.
-    pub fn receive(&self, id: LinkId, events: &mut Events) -> bool {
+    /// Reports what has ended and what has come, and returns whether the link is cut.
+    pub fn report(&mut self, id: LinkId, events: &mut Events) -> bool {
+        events.completions.append(&mut self.completions);
         let mut cable = lock(&self.cable);
         for arrival in cable.ends[self.side].iter_mut().flat_map(|socket| socket.inbox.drain(..)) {
             match arrival {
@@ -141,7 +167,7 @@ impl Pending {
     ///
     /// # Safety
     /// The work is unretired.
-    unsafe fn advance(&mut self, far: &mut Socket, caps: &Caps, state: &mut State) -> Option<Result<u64, Fault>> {
+    unsafe fn advance(&mut self, far: &mut Socket, caps: &Caps, device: &mut Device) -> Option<Result<u64, Fault>> {
         // SAFETY: the caller's promise.
         let (op, segments) = (self.work.op, unsafe { self.work.segments() });
         let segment = segments[self.done];
@@ -149,8 +175,8 @@ impl Pending {
         if let Op::Send { .. } = op {
             // SAFETY: an unretired send's bytes are valid and do not change.
             let bytes = unsafe { std::slice::from_raw_parts(local, segment.len) };
-            far.inbox.push_back(Ok(state.faults.forged_send.take().unwrap_or_else(|| bytes.into())));
-            far.bell.ring();
+            far.inbox.push_back(Ok(device.faults.forged_send.take().unwrap_or_else(|| bytes.into())));
+            far.owner.wake();
             return Some(Ok(0));
         }
         // SAFETY: the caller's promise, and it is not a send.
@@ -177,7 +203,7 @@ impl Pending {
         }
         if let (Ok(_), Op::WriteImmediate(value)) = (outcome, op) {
             far.inbox.push_back(Err(value));
-            far.bell.ring();
+            far.owner.wake();
         }
         Some(outcome)
     }
