@@ -182,6 +182,9 @@ impl Info {
     /// Whether the target is to count writes by their completion data, and acknowledge many at once. Asking software
     /// for `FI_DELIVERY_COMPLETE` instead would cost a message for each.
     pub fn counts_writes(&self) -> bool {
-        self.is_software() && self.domain().cq_data_size >= 4 && (self.get().mode | self.rx().mode) & FI_RX_CQ_DATA == 0
+        // rxm follows a null context if its endpoint closes during such a write (`rxm_handle_comp_error`, up to 2.6).
+        let layered = self.provider().contains(';');
+        let consumes_receives = (self.get().mode | self.rx().mode) & FI_RX_CQ_DATA != 0;
+        self.is_software() && self.domain().cq_data_size >= 4 && !layered && !consumes_receives
     }
 }

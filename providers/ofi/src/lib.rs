@@ -83,22 +83,24 @@ fn parse(text: &str) -> Result<(String, Option<&str>)> {
 
 /// Opens each device of the provider `name`, or only `device`.
 fn open_provider(name: &str, device: Option<&str>, listen: Option<IpAddr>) -> Result<Domains> {
-    let mut infos = Query::new(name).run().map_err(|_| missing(name))?;
+    // In 1.17, what has since become `tcp` is called `net`, and the old `tcp` needs a layer.
+    let renamed = (name == "tcp" && library::release() == (1, 17)).then(|| Query::new("net").run().ok()).flatten();
+    let mut infos = renamed.or_else(|| Query::new(name).run().ok()).unwrap_or_default();
     // Asked for a core provider, libfabric also lists the layers over it. It is best alone, and next best under rxm.
-    let rank = |info: &Info| (info.provider() != name, !info.provider().ends_with("rxm"));
+    let rank = |info: &Info| (info.provider().contains(';'), !info.provider().ends_with("rxm"));
     let best = infos.iter().min_by_key(|info| rank(info)).ok_or_else(|| missing(name))?.provider();
     infos.retain(|info| info.provider() == best);
-    infos.sort_by_key(|info| !info.is_ipv4());
     // A device comes once for each of its addresses.
-    let mut names = Vec::new();
-    infos.retain(|info| !names.contains(&info.device()) && (names.push(info.device()), true).1);
+    infos.sort_by_key(|info| (info.device(), !info.is_ipv4()));
+    infos.dedup_by_key(|info| info.device());
+    let names: Vec<String> = infos.iter().map(Info::device).collect();
     if let Some(device) = device {
         infos.retain(|info| info.device().eq_ignore_ascii_case(device));
         if infos.is_empty() {
             return Err(unavailable(format!("{best} has no device {device:?}; it has {}", names.join(", "))));
         }
     }
-    // `tcp` keeps its name on releases where it needs a layer.
+    // `tcp` keeps its name on every release.
     let label = format!("ofi:{}", if name == "tcp" { name } else { &best });
     infos.into_iter().map(|info| Ok(Arc::new(Ofi::open(&label, info, listen)?) as _)).collect()
 }
