@@ -1,6 +1,6 @@
 //! Many peers and many threads at once.
 
-use crate::{Outcome, bed::*, far::Far};
+use crate::{Outcome, bed::*, far::Far, machine::affordable_links};
 use farside::ErrorKind;
 
 crate::cases![peers_all_connect_to_each_other_at_once, threads_share_an_engine_while_regions_and_peers_come_and_go];
@@ -8,6 +8,7 @@ crate::cases![peers_all_connect_to_each_other_at_once, threads_share_an_engine_w
 fn peers_all_connect_to_each_other_at_once(bed: &Bed) -> Outcome {
     const SLOT: usize = 50_000;
     let count = if bed.is_slow() { 4 } else { bed.count(12, 32) };
+    let count = count.min((affordable_links(bed) / 2).isqrt().max(2));
     let name = |rank: usize| format!("{} {rank}", ["near", "far"][rank % 2]);
     let crowd: Vec<Far> = (0..count).map(|rank| Far::start(bed, &name(rank))).collect();
     let card = |(rank, far): (usize, &Far)| (far.address.clone(), far.region(KINDS[rank / 2 % 2], count * SLOT, 0).1);

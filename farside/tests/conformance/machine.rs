@@ -1,6 +1,6 @@
 //! What a process holds, and ways to withhold things from it. Tests use these only in a process of their own.
 
-use crate::{Outcome, bed::*};
+use crate::{Outcome, bed::*, far::Far};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde::{Deserialize, Serialize};
@@ -45,6 +45,19 @@ impl Census {
         });
         assert!(returned, "the process held {self:?}, and now holds {now:?}");
     }
+}
+
+/// How many links fit in a fifth of the machine's memory. Some providers give each one large buffers.
+pub fn affordable_links(bed: &Bed) -> usize {
+    if bed.is_sim() {
+        return usize::MAX;
+    }
+    let (pair, resident) = (bed.pair(), |far: &Far| far.call((), |_, ()| status("VmRSS") << 10));
+    pair.peer.notify("the first link also starts the provider").unwrap();
+    let (before, second) = (resident(&pair.far), bed.near());
+    second.connect(&pair.far.address).unwrap().notify("the second does not").unwrap();
+    let (link, machine) = (2 * resident(&pair.far).saturating_sub(before), rustix::system::sysinfo());
+    machine.totalram as usize * machine.mem_unit as usize / 5 / link.max(1)
 }
 
 pub fn listing(folder: &str) -> Vec<std::path::PathBuf> {

@@ -7,7 +7,12 @@ mod borrower;
 mod lender;
 mod worker;
 
-use crate::{Outcome, bed::*, far::Far, machine::Census};
+use crate::{
+    Outcome,
+    bed::*,
+    far::Far,
+    machine::{Census, affordable_links},
+};
 use std::time::{Duration, Instant};
 use worker::{Orders, Tally};
 
@@ -104,6 +109,10 @@ fn promises_hold_while_peers_freeze_die_and_restart(bed: &Bed) -> Outcome {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let (asked, seed) = (setting("FARSIDE_SOAK_SECONDS"), setting("FARSIDE_SOAK_SEED").unwrap_or(1));
     let (bed, seconds) = (bed.impatient(), asked.unwrap_or(3) as f64);
+    // A worker has about six links to each other one.
+    if affordable_links(&bed) < 6 * WORKERS * (WORKERS - 1) {
+        return Err("its links take more memory than this machine can spare");
+    }
     let workers: Vec<Far> = (0..WORKERS).map(|rank| Far::start(&bed, &name(rank))).collect();
     workers[0].process()?;
     let mut soak = Soak { bed, rng: fastrand::Rng::with_seed(seed), workers, tally: Tally::default() };
