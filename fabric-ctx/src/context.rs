@@ -115,7 +115,7 @@ impl Context {
             mailbox,
             endpoints: endpoints.clone(),
             queues: fabric.domains.iter().map(|_| None).collect(),
-            events: Events::default(),
+            events: Events::with_capacity(256),
             ledger: Ledger::default(),
             operations: Slab::new(),
             serials: 0,

@@ -96,7 +96,8 @@ impl Ledger {
     /// An empty record, with the buffers of an earlier one if there is any.
     pub fn take(&mut self, operation: Option<usize>, lane: usize) -> usize {
         let key = self.free.pop().unwrap_or_else(|| {
-            self.records.push(Record::default());
+            // Whatever it is first used for, it may carry a short message later.
+            self.records.push(Record { payload: Vec::with_capacity(64), ..Record::default() });
             self.records.len() - 1
         });
         (self.records[key].operation, self.records[key].lane) = (operation, lane);

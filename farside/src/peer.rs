@@ -184,7 +184,7 @@ impl Peer {
         self.start_notify(notify)?.wait()
     }
 
-    /// As [`Peer::notify`], without the wait. Those of one thread arrive in order.
+    /// As [`Peer::notify`], without the wait. Those of one thread arrive in order; those of different threads in any.
     pub fn start_notify<'a>(&self, notify: impl Into<Notify<'a>>) -> Result<Transfer> {
         self.core.transfers.notify(self.open()?, notify.into())
     }

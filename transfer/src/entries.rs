@@ -21,25 +21,23 @@ impl Entries {
         self.list.clear();
         self.bytes = 0;
         reserve(&mut self.list, count)?;
-        let (mut run, mut bytes) = (Segment::default(), 0usize);
+        let room = &mut self.list.spare_capacity_mut()[..count];
+        let (mut run, mut len, mut bytes) = (Segment::default(), 0, 0usize);
         for index in 0..count {
             let next = entry(index)?;
             bytes = bytes.saturating_add(next.len);
-            if next.len > 0 && !join(&mut run, &next) {
-                self.keep(run);
-                run = next;
+            if next.len == 0 {
+                continue;
             }
+            if len == 0 || !join(&mut run, &next) {
+                (run, len) = (next, len + 1);
+            }
+            room[len - 1].write(run);
         }
-        self.keep(run);
+        // SAFETY: each step of `len` was followed by a write of that element.
+        unsafe { self.list.set_len(len) };
         self.bytes = bytes;
         Ok(())
-    }
-
-    #[inline]
-    fn keep(&mut self, run: Segment) {
-        if run.len > 0 {
-            self.list.push(run);
-        }
     }
 
     /// Sorts by remote offset and merges again, if the ranges that this is likely to save cost more than the sort.

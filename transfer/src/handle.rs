@@ -53,6 +53,10 @@ impl Transfer {
     /// Waits for up to `timeout`, and returns an atomic's old value; for any other transfer, 0.
     #[inline]
     pub fn value(&self, timeout: Option<Duration>) -> Result<u64> {
+        if let State::Ended(Ok(value)) = self.0 { Ok(value) } else { self.await_value(timeout) }
+    }
+
+    fn await_value(&self, timeout: Option<Duration>) -> Result<u64> {
         self.outcome(timeout).unwrap_or_else(|| {
             let text = format!(
                 "the transfer is still running after {:?}; wait again, or cancel it",
@@ -62,7 +66,6 @@ impl Transfer {
         })
     }
 
-    #[inline]
     fn outcome(&self, timeout: Option<Duration>) -> Option<Result<u64>> {
         match &self.0 {
             State::Ended(result) => Some(result.clone()),

@@ -117,8 +117,7 @@ impl Transfers {
                 return Ok(Transfer::ended(peer.counted(direction.moved(only.len), result).map(|()| 0)));
             }
         }
-        let mut batch = self.spares.take();
-        batch.entries.collect(count, |index| entry(peer, direction, lengths, &lists, index))?;
+        let batch = self.batch(count, move |index| entry(peer, direction, lengths, &lists, index))?;
         self.copy(peer, direction, local.clone(), remote.clone(), batch, notify)
     }
 
@@ -144,14 +143,20 @@ impl Transfers {
         notify.check()?;
         let count =
             common_count([("local indices", local_indices.count()), ("remote indices", remote_indices.count())])?;
-        let mut batch = self.spares.take();
-        batch.entries.collect(count, |entry| {
+        let batch = self.batch(count, |entry| {
             let ours = page_index(&local_indices, entry, local.count, "local")?;
             let theirs = page_index(&remote_indices, entry, remote.count, "remote")?;
             let theirs = remote.places.as_ref().map_or(theirs, |places| places[theirs]);
             Ok(Segment { local: ours * len, remote: theirs as u64 * len as u64, len })
         })?;
         self.copy(peer, direction, local.regions.clone(), far.clone(), batch, notify)
+    }
+
+    /// A batch of `entry(0)` to `entry(count - 1)`.
+    #[inline(never)]
+    fn batch(&self, count: usize, entry: impl FnMut(usize) -> Result<Segment>) -> Result<Box<Batch>> {
+        let mut batch = self.spares.take();
+        batch.entries.collect(count, entry).map(|()| batch)
     }
 
     /// Starts `batch`, whose entries were checked against every pair of regions.

@@ -6,12 +6,23 @@ use std::{io, sync::Arc};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, why, and what it may have done to the other side.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+/// Behind one pointer, so that the results of fast calls stay in registers.
+#[derive(Clone)]
+struct Details {
     kind: ErrorKind,
     remote: RemoteState,
-    message: Arc<str>,
+    message: String,
+}
+
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Details { kind, remote, message } = &*self.0;
+        f.debug_struct("Error").field("kind", kind).field("remote", remote).field("message", message).finish()
+    }
 }
 
 /// The classes of [`Error`] that a caller can act on.
@@ -53,7 +64,7 @@ impl Error {
     /// An error that left the peer untouched.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, remote: RemoteState::Untouched, message: message.into().into() }
+        Self(Arc::new(Details { kind, remote: RemoteState::Untouched, message: message.into() }))
     }
 
     /// An [`ErrorKind::InvalidArgument`] error.
@@ -82,17 +93,19 @@ impl Error {
     }
 
     /// The same error, with what it did to the peer.
-    pub fn with_remote(self, remote: RemoteState) -> Self {
-        Self { remote, ..self }
+    #[cold]
+    pub fn with_remote(mut self, remote: RemoteState) -> Self {
+        Arc::make_mut(&mut self.0).remote = remote;
+        self
     }
 
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// What the failed operation did to the peer.
     pub fn remote(&self) -> RemoteState {
-        self.remote
+        self.0.remote
     }
 }

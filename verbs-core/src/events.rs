@@ -49,6 +49,11 @@ pub struct Events {
 }
 
 impl Events {
+    /// Buffers that a burst of `completions` fits in.
+    pub fn with_capacity(completions: usize) -> Self {
+        Self { completions: Vec::with_capacity(completions), ..Self::default() }
+    }
+
     /// Reports the end of the work `id`.
     #[inline]
     pub fn complete(&mut self, id: u64, result: Result<u64, Fault>) {
