@@ -120,6 +120,11 @@ impl Device {
         self.card.provider == shm::PROVIDER
     }
 
+    /// Whether the provider sends nothing until it is next polled.
+    pub fn is_lazy(&self) -> bool {
+        self.card.provider == "sockets"
+    }
+
     /// The most contexts of a scalable endpoint, or 1. Some providers report several and have no such endpoint.
     fn count_contexts(&self) -> usize {
         let domain = self.info.domain();

@@ -31,7 +31,7 @@ pub type Handle = Fid<fid_ep>;
 pub struct Endpoint {
     /// Every call into the provider holds this for reading. `None` once closed.
     parts: RwLock<Option<Parts>>,
-    turn: Option<Turn>,
+    pub turn: Option<Turn>,
     /// Why it would not close. That is never tried again, and never forgotten.
     stuck: OnceLock<Error>,
     /// What a peer puts in its address vector.

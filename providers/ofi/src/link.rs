@@ -13,7 +13,7 @@ use crate::{
     device::Device,
     endpoint::{Endpoint, Tenant},
     port::{BATCH, BUFFERS, Done, Port},
-    shm,
+    shm::{self, Turn},
 };
 use farside_ofi_sys::fi_addr_t;
 use farside_verbs_core::{Error, ErrorKind, Events, LinkId, Result, Role, Work};
@@ -23,6 +23,9 @@ use greeting::Greeting;
 use loans::Holds;
 use outgoing::Outgoing;
 use std::sync::Arc;
+
+/// How often a closing link looks in vain for completions. A provider may take several calls over one message.
+const LAST_TRIES: usize = 8;
 
 /// How a link may wait, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,12 +105,27 @@ impl Link {
             }
             let heard = state.heard;
             let moved = state.advance(port, events)?;
-            if state.heard && !heard && state.device.is_shm() {
-                self.greeting.names().for_each(shm::unlink);
+            if let Some(turn) = &self.endpoint.turn {
+                turn.publish(state.incoming.count());
+                if state.heard && !heard {
+                    self.greeting.names().for_each(shm::unlink);
+                }
             }
             Ok(moved)
         })?;
         Ok(greeted || moved == Some(true))
+    }
+
+    /// Reports what is known to be done, and fences the link. The peer's sends were reported before they were
+    /// acknowledged.
+    pub fn close(mut self, events: &mut Events) {
+        let state = &mut self.state;
+        if !state.outgoing.is_quiet() {
+            // A failure only ends the search.
+            let _ = self.endpoint.enter(self.context, |port| state.reap(port, LAST_TRIES, events));
+            let _ = state.outgoing.acknowledged(self.endpoint.turn.as_ref().map_or(0, Turn::acknowledged), events);
+            state.outgoing.settle(events);
+        }
     }
 
     /// Prepares to wait.
@@ -132,17 +150,29 @@ impl Link {
 impl State {
     fn advance(&mut self, port: &Port<'_>, events: &mut Events) -> Result<bool> {
         let mut moved = self.outgoing.is_fresh() && self.transmit(port, events)?;
-        loop {
-            self.replenish(port)?;
-            let count = port.reap(|done| self.complete(port, done, events))?;
-            moved |= count > 0;
-            // This ends: the peer's writes and our own work are bounded, and only `transmit` lets more begin.
-            if count < BATCH {
-                break;
+        moved |= self.reap(port, 1, events)?;
+
+        if self.transmit(port, events)? {
+            moved = true;
+            if self.device.is_lazy() {
+                // Our owner may exit as soon as it has the message that we have just acknowledged.
+                self.reap(port, 2, events)?;
             }
         }
-        moved |= self.transmit(port, events)?;
-        self.replenish(port).map(|()| moved)
+        Ok(moved)
+    }
+
+    /// Takes completions until the provider has run out of them `tries` times, and returns whether there were any.
+    /// It ends because the peer's work is bounded until we acknowledge it.
+    fn reap(&mut self, port: &Port<'_>, mut tries: usize, events: &mut Events) -> Result<bool> {
+        let mut any = false;
+        self.replenish(port)?;
+        while tries > 0 {
+            let count = port.reap(|done| self.complete(port, done, events))?;
+            self.replenish(port)?;
+            (any, tries) = (any || count > 0, tries - usize::from(count < BATCH));
+        }
+        Ok(any)
     }
 
     fn replenish(&mut self, port: &Port<'_>) -> Result<()> {

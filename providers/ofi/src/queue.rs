@@ -126,7 +126,7 @@ impl Queue for OfiQueue {
             (self.scalable((peer, address))?, self.index)
         } else {
             let lacking = || Error::new(ErrorKind::Protocol, "the link came without its shared file");
-            let turn = self.device.is_shm().then(|| Turn::new(&file.ok_or_else(lacking)?, slot.peer.process));
+            let turn = self.device.is_shm().then(|| Turn::new(&file.ok_or_else(lacking)?, role, slot.peer.process));
             (Endpoint::open(&self.device, address, 1, turn.transpose()?)?, 0)
         };
         let tenant = Tenant { poller: self.poller.clone(), socket };
@@ -180,9 +180,8 @@ impl Queue for OfiQueue {
         Some(self.poller.as_fd())
     }
 
-    /// A send is acknowledged only once it has been reported, so there is nothing to add.
-    fn close(&mut self, id: LinkId, _: &mut Events) {
+    fn close(&mut self, id: LinkId, events: &mut Events) {
         self.awake.retain(|key| *key != id.0);
-        self.links.remove(id.0);
+        self.links.remove(id.0).link.into_iter().for_each(|link| link.close(events));
     }
 }

@@ -7,13 +7,13 @@
 //! - Each endpoint is a file in /dev/shm, which a killed process would leave. We remove it once the peer has mapped it.
 
 use crate::{library, unavailable};
-use farside_verbs_core::{Mapping, Result};
+use farside_verbs_core::{Mapping, Result, Role};
 use std::{
     ffi::CStr,
     os::fd::OwnedFd,
     sync::{
         LazyLock,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicU32, AtomicU64, Ordering},
     },
 };
 
@@ -57,9 +57,18 @@ pub fn unlink(name: &[u8]) {
 const TAKEN: u32 = 1;
 const ENDED: u32 = 2;
 
+/// What the two ends of a link share.
+#[repr(C)]
+struct Page {
+    word: AtomicU32,
+    /// By role, how many items that end has acted on. It is for when turns have ended with an acknowledgement unread.
+    counts: [AtomicU64; 2],
+}
+
 /// The right to call the provider, which one end of a link has at a time.
 pub struct Turn {
-    word: Mapping,
+    page: Mapping,
+    role: Role,
     /// Within one process the provider shares one mapping of an endpoint, and unmaps it under the other end.
     same_process: bool,
 }
@@ -70,29 +79,41 @@ pub struct Taken<'a>(&'a AtomicU32);
 impl Turn {
     /// The file that both ends of a link pass to [`Turn::new`].
     pub fn file() -> Result<OwnedFd> {
-        Mapping::create(size_of::<u32>()).map(|(_, file)| file)
+        Mapping::create(size_of::<Page>()).map(|(_, file)| file)
     }
 
-    pub fn new(file: &OwnedFd, peer_process: u64) -> Result<Self> {
-        Ok(Self { word: Mapping::new(file, size_of::<u32>())?, same_process: peer_process == process() })
+    pub fn new(file: &OwnedFd, role: Role, peer_process: u64) -> Result<Self> {
+        Ok(Self { page: Mapping::new(file, size_of::<Page>())?, role, same_process: peer_process == process() })
     }
 
-    fn word(&self) -> &AtomicU32 {
+    fn page(&self) -> &Page {
         // SAFETY: the mapping starts on a page, lasts as long as we do, and is only used atomically.
-        unsafe { AtomicU32::from_ptr(self.word.as_ptr().cast()) }
+        unsafe { &*self.page.as_ptr().cast() }
+    }
+
+    /// Notes how many items we have acted on.
+    pub fn publish(&self, count: u64) {
+        // Release: whoever reads the count may rely on the writes that it covers.
+        self.page().counts[self.role as usize].store(count, Ordering::Release);
+    }
+
+    /// What the other end has published.
+    pub fn acknowledged(&self) -> u64 {
+        // Acquire: pairs with `publish`.
+        self.page().counts[1 - self.role as usize].load(Ordering::Acquire)
     }
 
     /// `None` if the other end has it, or has left. The link's socket reports that.
     pub fn take(&self) -> Option<Taken<'_>> {
         // Acquire: pairs with the release in `drop`, as in any lock.
-        let taken = self.word().compare_exchange(0, TAKEN, Ordering::Acquire, Ordering::Relaxed);
-        taken.ok().map(|_| Taken(self.word()))
+        let taken = self.page().word.compare_exchange(0, TAKEN, Ordering::Acquire, Ordering::Relaxed);
+        taken.ok().map(|_| Taken(&self.page().word))
     }
 
     /// Ends all turns, so that our endpoint may close. Closing takes no lock of the other end's.
     pub fn end(&self) {
         // Acquire: as in `take`.
-        while self.word().fetch_or(ENDED, Ordering::Acquire) & TAKEN != 0 && self.same_process {
+        while self.page().word.fetch_or(ENDED, Ordering::Acquire) & TAKEN != 0 && self.same_process {
             std::thread::yield_now();
         }
     }

@@ -51,6 +51,7 @@ struct Flight {
     window: Option<u64>,
     /// What it waits for: its completion, its acknowledgement, or both.
     steps: u8,
+    acknowledged: bool,
 }
 
 struct Borrowed {
@@ -211,8 +212,12 @@ impl Outgoing {
             (false, true)
         };
         self.backlog.pop_front();
-        let flight =
-            self.flights.insert(Flight { id: work.id, window, steps: u8::from(completes) + u8::from(acknowledges) });
+        let flight = self.flights.insert(Flight {
+            id: work.id,
+            window,
+            steps: u8::from(completes) + u8::from(acknowledges),
+            acknowledged: false,
+        });
         self.unacknowledged.extend(acknowledges.then_some((number, flight)));
         Ok(true)
     }
@@ -252,9 +257,16 @@ impl Outgoing {
             return Err(violation("an acknowledgement of more than was sent"));
         }
         while let Some((_, flight)) = self.unacknowledged.pop_front_if(|(number, _)| *number < count) {
+            self.flights[flight].acknowledged = true;
             self.step(flight, events)?;
         }
         Ok(())
+    }
+
+    /// Completes the writes that are acknowledged and wait only for the provider, which is about to be fenced.
+    pub fn settle(&self, events: &mut Events) {
+        let landed = self.flights.iter().filter(|(_, flight)| flight.acknowledged);
+        landed.for_each(|(_, flight)| events.complete(flight.id, Ok(0)));
     }
 
     /// One of the things that a flight waits for has come.
