@@ -51,6 +51,8 @@ pub struct DeviceCard {
     provider: String,
     /// What else both ends must agree on.
     protocol: (u32, u32, bool),
+    /// Under rxm, the size of its buffers, on which both ends must agree too.
+    buffer: Option<usize>,
     release: (u32, u32),
     /// It may bind other addresses than loopback.
     listens: bool,
@@ -74,6 +76,7 @@ impl Ofi {
         let card = DeviceCard {
             id: u64::from_ne_bytes(farside_wire::random()?),
             process: shm::process(),
+            buffer: provider.ends_with("rxm").then_some(info.tx().inject_size),
             provider,
             protocol: (info.ep().protocol, info.ep().protocol_version, info.counts_writes()),
             release: library::release(),
@@ -139,8 +142,12 @@ impl Device {
         query.source = address.map(|address| address.to_string()).or(query.source);
         query.device = query.source.is_none().then(|| self.info.device());
         query.contexts = if contexts > 1 || self.caps.max_queues > 1 { contexts } else { 0 };
+        if self.is_shm() {
+            shm::check_file_size()?;
+        }
         let mut answers = lock(&self.answers);
-        let info = match answers.get(&query) {
+        // Each query of shm checks that /dev/shm has room, without which an endpoint would fault.
+        let info = match answers.get(&query).filter(|_| !self.is_shm()) {
             Some(info) => info.clone(),
             None => {
                 let fits = |info: &Info| {
@@ -149,9 +156,17 @@ impl Device {
                             == (self.info.fabric_name(), self.info.get().addr_format);
                     info.provider() == self.card.provider && same_network
                 };
-                let gone = || unavailable(format!("libfabric no longer offers {}", self.card.provider));
-                let info = query.run()?.into_iter().find(fits).ok_or_else(gone)?;
-                answers.entry(query).or_insert(info).clone()
+                let gone = || {
+                    let needs = if self.is_shm() {
+                        "room in /dev/shm"
+                    } else {
+                        "its device, and spare descriptors (`ulimit -n`)"
+                    };
+                    unavailable(format!("libfabric no longer offers {}, which needs {needs}", self.card.provider))
+                };
+                let info = query.run().into_iter().flatten().find(fits).ok_or_else(gone)?;
+                answers.insert(query, info.clone());
+                info
             }
         };
         drop(answers);
@@ -209,6 +224,8 @@ impl Domain for Ofi {
             let name =
                 |card: &DeviceCard| format!("{:?} of libfabric {}.{}", card.provider, card.release.0, card.release.1);
             Err(format!("{} cannot talk to the peer's {}; give both the same", name(ours), name(&theirs)))
+        } else if ours.buffer != theirs.buffer {
+            Err("rxm's buffers differ in size from the peer's; set FI_OFI_RXM_BUFFER_SIZE alike on both".into())
         } else if peer.same_host {
             // Others reach their own host by a shared-memory path of theirs, in which the peer writes to our memory.
             let fences = is_over_ip(core) || matches!(core, "verbs" | "cxi" | shm::PROVIDER);

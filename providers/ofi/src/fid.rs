@@ -158,6 +158,7 @@ pub fn failure(action: &str, number: c_int) -> Error {
     let (kind, remedy) = match number.abs() {
         libc::EMFILE | libc::ENFILE => (ErrorKind::Resource, "; close some files or peers, or raise `ulimit -n`"),
         libc::ENOMEM => (ErrorKind::Resource, "; free some memory, or raise `ulimit -l`"),
+        libc::EAGAIN => (ErrorKind::Resource, "; raise `ulimit -u` or the container's process limit"),
         libc::ENOSPC => (ErrorKind::Resource, "; make room in /dev/shm"),
         _ => (ErrorKind::Transport, "; FI_LOG_LEVEL=warn makes it say more"),
     };

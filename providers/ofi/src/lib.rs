@@ -38,20 +38,20 @@ pub fn open(Wanted { choice, listen }: Wanted<'_>) -> Result<Domains> {
         Choice::Automatic => {
             let none = "there is no EFA or Slingshot device; libfabric's other providers are used only by name";
             let name = fabric_in_sysfs().ok_or_else(|| unavailable(none))?;
-            library::load(name)?;
+            library::load(&[name])?;
             open_provider(name, None, listen)
         }
         Choice::Named(None | Some("")) => {
-            library::load("verbs")?;
+            library::load(NETWORKS)?;
             NETWORKS.iter().find_map(|name| open_provider(name, None, listen).ok()).ok_or_else(|| missing("a network"))
         }
         Choice::Named(Some(text)) => {
             let (name, device) = parse(text)?;
-            library::load(&name)?;
+            library::load(&[&name])?;
             open_provider(&name, device, listen)
         }
         Choice::Survey => {
-            library::load("verbs")?;
+            library::load(NETWORKS)?;
             let opened = NETWORKS.iter().chain(OTHERS).filter_map(|name| open_provider(name, None, listen).ok());
             Some(Vec::from_iter(opened.flatten())).filter(|all| !all.is_empty()).ok_or_else(|| missing("any"))
         }

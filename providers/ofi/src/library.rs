@@ -14,11 +14,21 @@ use std::{
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 
-/// Loads and initialises libfabric, if this is the first call. `provider` is the one that is about to be used.
-pub fn load(provider: &str) -> Result<()> {
+/// Settings that only the environment can make, each after the providers that it is for. Left alone, these size an
+/// endpoint for a thousand peers: 17 to 85 MiB, and a completion queue that Soft-RoCE refuses. Ours have one peer.
+const DEFAULTS: &[(&[&str], &str, &str)] = &[
+    (&["tcp"], "FI_TCP_MAX_RX_SIZE", "256"),
+    (&["verbs", "rxm"], "FI_UNIVERSE_SIZE", "16"),
+    (&["verbs", "rxm"], "FI_OFI_RXM_BUFFER_SIZE", "4096"),
+    (&["verbs", "rxm"], "FI_OFI_RXM_MSG_RX_SIZE", "128"),
+];
+
+/// Loads and initialises libfabric, if this is the first call. `providers` are those that may be used.
+pub fn load(providers: &[&str]) -> Result<()> {
     static INITIALISED: OnceLock<()> = OnceLock::new();
-    // rxm sizes each endpoint's completion queue for 1024 peers, which some devices refuse. Ours have one peer.
-    let defaults: &[_] = if provider.starts_with("verbs") { &[("FI_UNIVERSE_SIZE", "16")] } else { &[] };
+    let is_wanted = |word: &&str| providers.iter().any(|provider| provider.contains(word));
+    let defaults =
+        DEFAULTS.iter().filter(|(words, ..)| words.iter().any(is_wanted)).map(|(_, name, value)| (*name, *value));
     INITIALISED.get_or_init(|| {
         keeping_signals(|| {
             with_defaults(defaults, || {
@@ -103,11 +113,11 @@ fn belongs_to_libfabric(handler: usize) -> bool {
 /// Runs `call` with those of `defaults` in the environment that the user has not set.
 ///
 /// `setenv` may free the array that another thread is reading. This publishes a longer copy and frees nothing.
-fn with_defaults(defaults: &[(&str, &str)], call: impl FnOnce()) {
+fn with_defaults<'a>(defaults: impl Iterator<Item = (&'a str, &'a str)>, call: impl FnOnce()) {
     unsafe extern "C" {
         static mut environ: *mut *mut c_char;
     }
-    let unset = defaults.iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    let unset = defaults.filter(|(name, _)| std::env::var_os(name).is_none());
     let mut entries: Vec<_> =
         unset.flat_map(|(name, value)| CString::new(format!("{name}={value}"))).map(CString::into_raw).collect();
     if entries.is_empty() {

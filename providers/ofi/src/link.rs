@@ -22,7 +22,13 @@ use frame::{Body, Header, Item, Sequencer};
 use greeting::Greeting;
 use loans::Holds;
 use outgoing::Outgoing;
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// The least time between two acknowledgements that only say that bytes are coming in.
+const HEARTBEAT: Duration = Duration::from_millis(5);
 
 /// How often a closing link looks in vain for completions. A provider may take several calls over one message.
 const LAST_TRIES: usize = 8;
@@ -42,6 +48,10 @@ pub struct Link {
     context: usize,
     /// The context's wait object is in the queue's poller.
     watched: bool,
+    /// How often that has woken the link. It is the only sign of bytes that move within one operation.
+    pub stirs: u64,
+    /// When a target last told its initiator of that, whose socket may long have swallowed all of a write.
+    told: Option<Instant>,
     greeting: Greeting,
     state: State,
 }
@@ -78,8 +88,9 @@ impl Link {
             outgoing: Outgoing::new(&device.info),
             holds: Holds::new(&endpoint),
         };
+        let told = (role == Role::Target).then(Instant::now);
         let greeting = Greeting::start(role, &tenant, id.0, &endpoint.name, context)?;
-        Ok(Self { watched: endpoint.admit(context, tenant, id.0)?, endpoint, context, greeting, state })
+        Ok(Self { watched: endpoint.admit(context, tenant, id.0)?, endpoint, context, stirs: 0, told, greeting, state })
     }
 
     /// # Safety
@@ -87,6 +98,15 @@ impl Link {
     pub unsafe fn post(&mut self, work: &[Work]) {
         // SAFETY: the caller's promise.
         unsafe { self.state.outgoing.accept(work) }
+    }
+
+    /// Notes that the wait object has woken the link.
+    pub fn stir(&mut self) {
+        self.stirs += 1;
+        // An initiator does not answer, so this cannot keep a link awake.
+        if let Some(told) = self.told.as_mut().filter(|told| self.state.heard && told.elapsed() >= HEARTBEAT) {
+            (*told, self.state.outgoing.owes_acknowledgement) = (Instant::now(), true);
+        }
     }
 
     /// Returns whether anything moved.

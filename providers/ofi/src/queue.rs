@@ -147,8 +147,12 @@ impl Queue for OfiQueue {
 
     fn poll(&mut self, events: &mut Events) -> bool {
         if self.awake.len() < self.links.len() {
-            let wake = |key| self.links.get_mut(key).into_iter().for_each(|slot| slot.wake(key, &mut self.awake));
-            self.poller.wait(Some(Duration::ZERO), wake);
+            self.poller.wait(Some(Duration::ZERO), |key| {
+                if let Some(slot) = self.links.get_mut(key).filter(|slot| slot.idle.is_none()) {
+                    slot.link.iter_mut().for_each(Link::stir);
+                    slot.wake(key, &mut self.awake);
+                }
+            });
         }
         let mut any = false;
         self.each_awake(|link, idle| {
@@ -158,6 +162,10 @@ impl Queue for OfiQueue {
         });
         self.idle_since.take_if(|_| any);
         any
+    }
+
+    fn moved(&self, id: LinkId) -> u64 {
+        self.links[id.0].link.as_ref().map_or(0, |link| link.stirs)
     }
 
     fn arm(&mut self) -> Sleep {

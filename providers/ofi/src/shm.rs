@@ -8,6 +8,7 @@
 
 use crate::{library, unavailable};
 use farside_verbs_core::{Mapping, Result, Role};
+use rustix::process::{Resource, getrlimit};
 use std::{
     ffi::CStr,
     os::fd::OwnedFd,
@@ -32,6 +33,15 @@ pub fn check() -> Result<()> {
     match ["FI_SHM_USE_XPMEM", "FI_SHM_USE_DSA_SAR"].into_iter().find(|name| std::env::var(name).is_ok_and(is_on)) {
         Some(name) => Err(unavailable(format!("with {name} a copy cannot be stopped; unset it, or {instead}"))),
         None => Ok(()),
+    }
+}
+
+/// Refuses to make an endpoint whose file might pass the process's limit, which would raise `SIGXFSZ`.
+pub fn check_file_size() -> Result<()> {
+    const AMPLE: u64 = 256 << 20;
+    match getrlimit(Resource::Fsize).current {
+        Some(..AMPLE) => Err(unavailable("libfabric's shm makes large files; raise `ulimit -f` to 256 MiB")),
+        _ => Ok(()),
     }
 }
 
