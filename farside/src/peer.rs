@@ -13,7 +13,7 @@ use std::{fmt, hash, sync::Arc};
 /// Another engine. Two handles are equal if they lead to the same run of the same engine.
 ///
 /// If the peer is lost, its transfers fail, and a handle from [`Engine::connect`](crate::Engine::connect) connects
-/// again when it is next used. A method that returns an error has posted nothing.
+/// again when it is next used. Bad arguments are refused before anything is posted.
 #[derive(Clone)]
 pub struct Peer {
     core: Arc<Core>,
