@@ -266,6 +266,11 @@ impl Context {
             tracing::debug!(peer = peer.session().label(), lane = lane.id, role = ?lane.role, %cause, "link broken");
             if cause.kind() == ErrorKind::Protocol {
                 refuse(peer, &cause);
+            } else if cause.kind() == ErrorKind::Resource && lane.role == Role::Initiator {
+                // As when a dial fails: another link would lack the same, and the caller has the remedy to hear.
+                let route = lane.route;
+                self.fail_route(route, &cause);
+                continue;
             }
             (lane.breaks, lane.watch.cause) = (lane.breaks + 1, Some(cause));
             self.close_link(key);
