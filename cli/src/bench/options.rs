@@ -16,7 +16,7 @@ const MAX_BLOCKS: usize = 1 << 24;
 pub struct Options {
     /// What `farside bench --listen` printed on another host [default: start a second process here]
     pub address: Option<String>,
-    /// shm, tcp, verbs[:DEVICE] or ofi[:PROVIDER] [default: the best that both sides have]
+    /// shm, tcp, verbs[:DEVICE] or ofi[:PROVIDER[@DEVICE]] [default: the best that both sides have]
     #[arg(long, short)]
     pub provider: Option<String>,
     /// The second process's provider, where it differs, such as verbs:mlx5_1

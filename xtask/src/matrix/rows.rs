@@ -31,7 +31,7 @@ pub enum Check {
     Examples(&'static [&'static str], Step),
 }
 
-const FEATURES: [&str; 4] = ["shm", "tcp", "verbs", "ofi"];
+const FEATURES: [&str; 5] = ["shm", "tcp", "verbs", "ofi", "metrics"];
 /// The row's name, and libfabric's name for the provider.
 const OFI_PROVIDERS: [(&str, &str); 4] =
     [("tcp", "tcp"), ("rxm", "tcp;ofi_rxm"), ("shm", "shm"), ("sockets", "sockets")];
@@ -59,7 +59,6 @@ pub fn all() -> Result<Vec<Row>> {
     rows.extend([
         features("all", &FEATURES),
         Row::new("tests", "unit tests, doc tests, and the test targets of no other row")
-            .needs(Need::Network)
             .check(Check::Tests(|target| !is_conformance(target) && !needs_rdma(target), Step::new("")))
             .check(Check::Cargo("test", Step::new("--doc"))),
         Row::new("examples", "the Rust examples")
@@ -70,18 +69,16 @@ pub fn all() -> Result<Vec<Row>> {
                 .env("CARGO_TARGET_DIR", workspace::target()?.join("loom")),
         )),
         Row::new("shm", "shared memory").provider("shm", "shm", Step::new("")),
-        Row::new("tcp", "TCP").needs(Need::Network).provider("tcp", "tcp", Step::new("")),
+        Row::new("tcp", "TCP").provider("tcp", "tcp", Step::new("")),
         Row::new("sim", "simulated devices that delay, reorder and fail").check(Check::Tests(
             is_conformance,
             Step::new("").env("FARSIDE_TEST_PROVIDERS", "sim-ordered sim-unordered sim-sick"),
         )),
     ]);
 
-    let loopback =
-        ["FI_TCP_IFACE", "FI_SOCKETS_IFACE"].into_iter().fold(Step::new(""), |step, name| step.env(name, "lo"));
-    let conda = loopback.clone().env("LD_LIBRARY_PATH", needs::conda_libraries()?);
+    let conda = Step::new("").env("LD_LIBRARY_PATH", needs::conda_libraries()?);
     let libraries = [
-        ("system", "the system's libfabric", Need::Libfabric, loopback),
+        ("system", "the system's libfabric", Need::Libfabric, Step::new("")),
         ("2.6", "libfabric 2.6", Need::CondaLibfabric, conda),
     ];
     for (version, library, need, settings) in libraries {
@@ -97,7 +94,7 @@ pub fn all() -> Result<Vec<Row>> {
 
     let in_guest = !needs::has_rdma_device();
     let (place, [near, far], settings) = if in_guest {
-        let small = Step::new("").env("FARSIDE_TEST_SMALL", "1").env("FI_UNIVERSE_SIZE", "16");
+        let small = Step::new("").env("FARSIDE_TEST_SMALL", "1");
         ("in the Soft-RoCE guest", ["verbs:rxe1", "verbs:rxe0"], small)
     } else {
         ("on this machine's RDMA device", ["verbs", "verbs"], Step::new(""))
@@ -116,7 +113,7 @@ pub fn all() -> Result<Vec<Row>> {
 
 /// The library and the command, with their tests and examples, built with only these features.
 fn features(name: &str, features: &[&str]) -> Row {
-    let about = if features.is_empty() { "no provider".into() } else { features.join(", ") };
+    let about = if features.is_empty() { "no feature".into() } else { features.join(", ") };
     let clippy = "cargo clippy -p farside -p farside-cli --all-targets --no-default-features";
     let row = Row::new(&format!("features-{name}"), &format!("builds cleanly with {about}"))
         .command(&format!("{clippy} --features={} -- -D warnings", features.join(",")));
@@ -146,7 +143,8 @@ impl Row {
     fn provider(self, near: &str, far: &str, settings: Step) -> Self {
         let ends = if near == far { near.into() } else { format!("{near}|{far}") };
         let bench = "bench --memory library,grant --region 2MiB --duration 10ms".split(' ');
-        self.check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends)))
+        self.needs(Need::Network)
+            .check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends)))
             .check(Check::Farside(settings.args(bench).args(["--provider", near, "--peer-provider", far])))
     }
 }
