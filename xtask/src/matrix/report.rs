@@ -52,7 +52,9 @@ impl Outcome {
                 is_harness = true;
             } else if let Some((test, verdict)) = line.strip_prefix("test ").and_then(|rest| rest.split_once(" ... ")) {
                 if let Some(reason) = verdict.strip_prefix("ignored") {
-                    self.note(format!("skipped: {}", reason.strip_prefix(", ").unwrap_or(test.trim())));
+                    // Rust's own harness puts a comma before the reason, and libtest-mimic brackets it.
+                    let reason = reason.strip_prefix(", ").or_else(|| reason.strip_prefix(" (")?.strip_suffix(')'));
+                    self.note(format!("skipped: {}", reason.unwrap_or(test.trim())));
                 } else if verdict.starts_with("FAILED") {
                     self.note(format!("failed: {}", test.trim()));
                 }
@@ -116,7 +118,7 @@ mod tests {
 
     #[test]
     fn the_table_counts_tests_and_gives_every_reason() {
-        let skips = "test a   ... ignored, no GPU\ntest b ... ignored, no GPU\ntest c ... ok\n\
+        let skips = "test a   ... ignored (no GPU)\ntest b ... ignored, no GPU\ntest c ... ok\n\
                      test result: ok. 1 passed; 0 failed; 2 ignored; 0 measured; 0 filtered out; finished in 0.1s";
         let fails = "test d ... FAILED\ntest result: FAILED. 5 passed; 1 failed; 0 ignored";
         let outcomes = [
