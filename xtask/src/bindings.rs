@@ -1,0 +1,88 @@
+//! `cargo xtask test-python`, `test-c` and `wheel`. Each face is tested as its users get it: built, and then installed.
+
+use crate::{install, matrix::Step, workspace};
+use anyhow::{Context, Result, ensure};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+const PROVIDERS: [&str; 2] = ["shm", "tcp"];
+
+/// The folder of programs of a virtual environment that has the Python tools.
+fn python_tools() -> Result<PathBuf> {
+    let venv = workspace::target()?.join("venv");
+    if !venv.join("bin/pip").exists() {
+        Step::new("python3 -m venv").args([&venv]).run_on_terminal()?;
+    }
+    let install = Step::new("install --quiet --no-compile --requirement bindings/python/requirements-dev.txt");
+    install.under(venv.join("bin/pip")).run_on_terminal()?;
+    Ok(venv.join("bin"))
+}
+
+/// An empty folder of that name under cargo's.
+fn fresh(name: &str) -> Result<PathBuf> {
+    let folder = workspace::target()?.join(name);
+    if folder.exists() {
+        fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {folder:?}"))?;
+    }
+    fs::create_dir_all(&folder).with_context(|| format!("cannot create {folder:?}")).map(|()| folder)
+}
+
+fn build_wheel(tools: &Path, options: &str, folder: &Path) -> Result<PathBuf> {
+    let build = Step::new(&format!("build --strip {options} --out")).args([folder]).under(tools.join("maturin"));
+    build.env("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1").run_on_terminal()?;
+    Ok(fs::read_dir(folder)?.next().context("maturin built no wheel")??.path())
+}
+
+/// The wheel for release, which has every provider.
+pub fn wheel() -> Result<()> {
+    ensure!(install::providers().contains("verbs"), "a release has every provider; `pip install .` does without");
+    build_wheel(&python_tools()?, "--release --features ofi,verbs", &fresh("wheel")?).map(drop)
+}
+
+pub fn test_python() -> Result<()> {
+    let tools = python_tools()?;
+    let python = |line| Step::new(line).under(tools.join("python"));
+    ["-m ruff format --check", "-m ruff check", "-m mypy"].into_iter().try_for_each(|l| python(l).run_on_terminal())?;
+    let wheel = build_wheel(&tools, &format!("--features {}", install::providers()), &fresh("debug-wheel")?)?;
+    python("-m pip install --quiet --no-index --force-reinstall").args([&wheel]).run_on_terminal()?;
+    python("-m mypy.stubtest farside --mypy-config-file pyproject.toml --ignore-unused-allowlist")
+        .args(["--allowlist", "bindings/python/tests/stubtest-allowlist.txt"])
+        .run_on_terminal()?;
+    python("-m pytest --quiet").env("FARSIDE_WHEEL", wheel).run_on_terminal()
+}
+
+pub fn test_c() -> Result<()> {
+    let prefix = fresh("c")?;
+    install::run(&install::Options { prefix: prefix.clone(), debug: true })?;
+    let shared = "$(pkg-config --cflags --libs farside)";
+    let archive = "$(pkg-config --static --cflags --libs farside | sed s/-lfarside/-l:libfarside.a/)";
+    for (name, compiler, source, flags) in [
+        ("hello", "cc -std=c11", "c/examples/hello.c", shared),
+        ("hello-static", "cc -std=c11", "c/examples/hello.c", archive),
+        ("runtime", "c++ -std=c++20 -pthread", "c/examples/runtime.cpp", shared),
+        ("api", "cc -std=c11", "c/tests/api.c", shared),
+        ("kv", "cc -std=c11", "bench/kv.c", shared),
+    ] {
+        let line = format!("{compiler} -g -O1 -Wall -Wextra -Wpedantic -Werror \"$1\" {flags} -o bin/{name}");
+        // With relative paths, no space in the workspace's own splits a flag.
+        let compile = Step::new("sh -c").args([&line, "sh"]).args([workspace::root().join("bindings").join(source)]);
+        compile.folder(&prefix).env("PKG_CONFIG_PATH", "lib/pkgconfig").run_on_terminal()?;
+    }
+    fs::copy("bindings/c/valgrind.supp", prefix.join("valgrind.supp"))?;
+    for provider in PROVIDERS {
+        Step::new("bin/hello-static").args([provider]).folder(&prefix).run_on_terminal()?;
+        let valgrind = "valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=full \
+            --show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=valgrind.supp";
+        for line in [
+            format!("bin/runtime {provider}"),
+            format!("bin/api {provider}"),
+            format!("bin/api {provider} long"),
+            format!("{valgrind} bin/hello {provider}"),
+        ] {
+            Step::new(&line).folder(&prefix).env("LD_LIBRARY_PATH", "lib").run_on_terminal()?;
+        }
+    }
+    Ok(())
+}
