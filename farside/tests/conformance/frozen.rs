@@ -11,6 +11,7 @@ crate::cases![
     owner_takes_memory_back_from_a_frozen_writer,
     read_from_a_frozen_peer_ends_and_is_quiet,
     source_reused_after_a_cancel_is_never_notified,
+    cancelled_write_never_lands_on_a_later_one,
     write_to_a_frozen_peer_is_done_only_if_it_is_there,
 ];
 
@@ -144,6 +145,41 @@ fn source_reused_after_a_cancel_is_never_notified(bed: &Bed) -> Outcome {
         if notified {
             assert_same(&pair.far.contents(number), &pattern(len, 2));
         }
+    }
+    Ok(())
+}
+
+fn cancelled_write_never_lands_on_a_later_one(bed: &Bed) -> Outcome {
+    let (bed, far) = (Bed { contexts: Some(2), ..bed.clone() }, Far::start(bed, "far"));
+    let target = far.process()?;
+    for ((kind, len), same_thread) in cases(&bed).flat_map(|case| [(case, true), (case, false)]) {
+        let engine = bed.near();
+        let (peer, (number, descriptor)) = (engine.connect(&far.address).unwrap(), far.region(kind, len, 0));
+        let remote = peer.region(descriptor).unwrap();
+        let [ones, twos] = [1, 2].map(|value| engine.register(vec![value; len]).unwrap());
+        round_trip(&engine, &peer, &remote, 1).unwrap();
+        let cancel = |_| {
+            round_trip(&engine, &peer, &remote, 1).unwrap();
+            target.signal(libc::SIGSTOP);
+            let write = peer.write(&ones, 0, &remote, 0, len, None).unwrap();
+            let _ = write.wait_timeout(MOMENT / 5);
+            write.cancel();
+        };
+        if same_thread {
+            cancel(0)
+        } else {
+            in_threads(1, cancel).remove(0)
+        }
+        // So small a write takes a link of its own, on which it can overtake.
+        let offsets: Vec<usize> = (0..len - 8).step_by(len / 100).collect();
+        let later = peer.write(&twos, &offsets, &remote, &offsets, 8, None);
+        target.signal(libc::SIGCONT);
+        finish(later).unwrap();
+        let spoilt = far.call((number, offsets), |side, (number, offsets)| {
+            std::thread::sleep(MOMENT / 2);
+            offsets.iter().filter(|at| side.regions[number].to_vec(**at, 8).unwrap() != [2; 8]).count()
+        });
+        assert_eq!(spoilt, 0, "{kind:?}, {len} bytes, same thread: {same_thread}");
     }
     Ok(())
 }

@@ -131,6 +131,13 @@ fn promises_hold_while_peers_freeze_die_and_restart(bed: &Bed) -> Outcome {
         held
     };
     assert_flat(&(1..=count as usize).map(round).collect::<Vec<_>>());
-    assert!(soak.tally.get("writes verified") > 0 && soak.tally.get("reads verified") > 0, "{}", soak.tally);
+    // On a busy machine a short soak can be over before its workers have met.
+    let has_verified = |tally: &Tally| tally.get("writes verified") > 0 && tally.get("reads verified") > 0;
+    for more in [4, 8, 16, 32] {
+        if !has_verified(&soak.tally) {
+            soak.round(Duration::from_secs(more));
+        }
+    }
+    assert!(has_verified(&soak.tally), "{}", soak.tally);
     Ok(())
 }

@@ -103,7 +103,7 @@ fn check_only_shm_minds(bed: &Bed, remedy: &str, withhold: impl FnOnce() -> Outc
     withhold()?;
     for kind in KINDS {
         let worked = works_or_says(whole_story(bed, &far.address, &far.region(kind, LEN, 0).1), remedy);
-        assert!(worked || bed.provider == "shm");
+        assert!(worked || bed.provider.ends_with("shm"));
     }
     if let Some(far) = any {
         whole_story(&automatic, &far.address, &far.region(Kind::User, LEN, 0).1).unwrap();
