@@ -69,7 +69,7 @@ impl RegionDescriptor {
     pub fn import(bytes: &[u8], peer: &Peer, caps: &Caps) -> Result<Remote> {
         let Self { engine, key, len, misalignment, mappable, memory } = envelope::open(Kind::Region, bytes)?;
         check_owner(engine, peer)?;
-        let mut remote = Remote { misalignment, ..memory.into_remote(engine, key, 0, len) };
+        let mut remote = Remote { misalignment, ..memory.into_remote(engine, key, 0, len)? };
         if mappable && caps.addressing == Addressing::Mapped {
             // Without a mapping the bytes go the way of any other memory, only slower.
             remote.software.mapping = peer.session().request_file(key)?.and_then(|file| {
@@ -95,18 +95,21 @@ impl PagesDescriptor {
         let len = span.and_then(|span| span.checked_mul(page_bytes)).filter(|_| page_bytes > 0 && !regions.is_empty());
         let len = len.filter(|_| places.as_ref().is_none_or(|places| places.len() == count));
         let len = len.ok_or_else(|| Error::invalid("the descriptor's pages do not add up"))?;
-        let import = |(part, memory): (u32, Described)| Arc::new(memory.into_remote(engine, key, part, len as u64));
-        let regions = (0..).zip(regions).map(import).collect();
+        let import = |(part, memory): (u32, Described)| memory.into_remote(engine, key, part, len as u64).map(Arc::new);
+        let regions = (0..).zip(regions).map(import).collect::<Result<_>>()?;
         Ok(GrantedPages { regions, page_bytes, places: places.map(Arc::from) })
     }
 }
 
 impl Described {
-    fn into_remote(self, engine: EngineId, key: u64, part: u32, len: u64) -> Remote {
+    fn into_remote(self, engine: EngineId, key: u64, part: u32, len: u64) -> Result<Remote> {
+        if self.devices.iter().flatten().any(|device| device.base.checked_add(len).is_none()) {
+            return Err(Error::invalid("the descriptor's addresses run past the end of memory"));
+        }
         let device = |DeviceKey { key, base }| RemoteKey { key, base, ..RemoteKey::default() };
         let devices = self.devices.into_iter().map(|key| key.map(device)).collect();
         let software = RemoteKey { key, part, ..RemoteKey::default() };
-        Remote { engine, len, writable: self.writable, misalignment: 0, software, devices }
+        Ok(Remote { engine, len, writable: self.writable, misalignment: 0, software, devices })
     }
 }
 
