@@ -34,7 +34,7 @@ impl Peers {
     /// Connects to the engine at `address`, unless it is connected already.
     pub fn connect(&self, switchboard: &Switchboard, router: &Router, address: Address) -> Result<Hold> {
         let known = lock(&self.0).get(&address.engine).cloned();
-        let usable = |known: &Arc<Dialled>| known.address == address && known.peer.session().is_up();
+        let usable = |known: &Arc<Dialled>| known.address == address && known.peer.session().check_up();
         if let Some(dialled) = known.filter(usable)
             && lock(&dialled.holds).as_mut().map(|holds| *holds += 1).is_some()
         {

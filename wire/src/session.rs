@@ -6,10 +6,12 @@ use crate::{
     Address, Channel, Credit, Hello, LinkReply, LinkRequest, Tally, channel,
     dial::{dial, failure},
     message::{Control, Purpose, Token},
+    poller::await_ready,
     switchboard::{Change, Shared},
 };
 use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
 use rustc_hash::FxHashMap;
+use rustix::event::PollFlags;
 use std::{
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -122,6 +124,17 @@ impl Session {
     #[inline]
     pub fn is_up(&self) -> bool {
         self.up.load(Ordering::Relaxed)
+    }
+
+    /// As [`Session::is_up`], but it asks the kernel, which may know of a hang-up that the control thread has yet to see.
+    pub fn check_up(self: &Arc<Self>) -> bool {
+        let socket = lock(&self.state).socket.clone();
+        if let Some(socket) =
+            socket.filter(|socket| await_ready(socket.as_fd(), PollFlags::RDHUP, Some(Duration::ZERO)))
+        {
+            self.end(Some(&socket), self.lost("the connection was closed"), false);
+        }
+        self.is_up()
     }
 
     /// Whether either side closed the session for good.
