@@ -39,7 +39,8 @@ pub fn run(options: &Options, relaunch: impl FnOnce() -> io::Result<Command>) ->
     let shapes = custom.map_or_else(|| Shape::kv(region), |shape| vec![shape]);
 
     let mut report = Report::start(options, link.peer.path(), region)?;
-    for &memory in &options.memory {
+    let transfers = options.includes(Suite::Batches) || options.includes(Suite::Messages);
+    for &memory in options.memory.iter().filter(|_| transfers) {
         report.progress(format_args!("preparing {memory} memory"));
         let buffers = link.buffers(memory, region)?;
         if options.includes(Suite::Batches) {

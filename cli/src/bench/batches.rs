@@ -2,6 +2,7 @@
 
 use super::{
     link::{Buffers, Link},
+    machine,
     options::{Memory, Op, Options},
     protocol::{Request, TICK},
     report::{BatchRow, Row},
@@ -81,7 +82,7 @@ struct Mover<'a> {
     thread: usize,
     local: Blocks,
     far: Far,
-    /// The time that went into choosing blocks, which is the benchmark's cost and not the engine's.
+    /// The CPU time that went into choosing blocks, which is the benchmark's cost and not the engine's.
     drawing: Duration,
 }
 
@@ -141,13 +142,13 @@ impl<'a> Mover<'a> {
                 stock.push((seed, self.link.peer.granted_pages(descriptor)?));
             }
         }
-        let (start, mut seed) = (Instant::now(), fastrand::u64(..));
+        let (start, mut seed) = (machine::thread_time(), fastrand::u64(..));
         self.local.draw(fastrand::u64(..));
         match &mut self.far {
             Far::Offsets(remote) => _ = remote.draw(seed),
             Far::Granted { indices, stock, .. } => (*indices, seed) = (self.local.indices(), stock[stock.len() - 1].0),
         }
-        self.drawing += start.elapsed();
+        self.drawing += machine::thread_time() - start;
         Ok(seed)
     }
 

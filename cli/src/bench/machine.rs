@@ -27,5 +27,14 @@ pub fn touched_region(engine: &Engine, memory: Memory, len: usize) -> Result<Reg
 
 /// User and system time so far, over all threads.
 pub fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("CPU time is not negative")
+    time(ClockId::ProcessCPUTime)
+}
+
+/// As [`cpu_time`], for this thread alone.
+pub fn thread_time() -> Duration {
+    time(ClockId::ThreadCPUTime)
+}
+
+fn time(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().expect("CPU time is not negative")
 }

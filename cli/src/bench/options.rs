@@ -8,7 +8,7 @@ use farside::Engine;
 use serde::{Deserialize, Serialize};
 use std::{fmt, time::Duration};
 
-/// Their lists take about 1 GiB.
+/// Over all threads. Their lists take about 1 GiB.
 const MAX_BLOCKS: usize = 1 << 24;
 
 // Each field's text is its help.
@@ -124,7 +124,8 @@ impl Options {
     pub fn shape(&self) -> Result<Option<Shape>> {
         let (block_bytes, run) = (self.size.unwrap_or(4096), self.run.unwrap_or(1));
         let blocks = self.blocks.unwrap_or(((64 << 20) / block_bytes).clamp(1, 4096).next_multiple_of(run));
-        ensure!(blocks <= MAX_BLOCKS, "a batch of {blocks} blocks is over the benchmark's limit of {MAX_BLOCKS}");
+        let most = MAX_BLOCKS / self.threads;
+        ensure!(blocks <= most, "a batch of {blocks} blocks is over the benchmark's limit of {most} for each thread");
         ensure!(blocks.is_multiple_of(run), "{blocks} blocks do not divide into runs of {run}; change --run");
         let shape = Shape { blocks, block_bytes, run };
         ensure!(blocks.checked_mul(block_bytes).is_some(), "a batch of {shape} is larger than any memory");
