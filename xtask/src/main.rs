@@ -1,5 +1,7 @@
 //! Farside's chores, run as `cargo xtask`.
 
+mod bindings;
+mod install;
 mod matrix;
 mod soak;
 mod workspace;
@@ -13,13 +15,28 @@ use std::process::ExitCode;
 enum Chore {
     /// Run the lints and every test, per provider and feature set
     TestMatrix(matrix::Options),
-    Soak(soak::Soak),
+    /// Lint the Python package, build its wheel and test that
+    TestPython,
+    /// Install the C library under target/, and build and run its tests and examples
+    TestC,
+    /// Kill, freeze and restart processes while they transfer, verifying every byte
+    Soak(soak::Options),
+    /// Install the C library and the command
+    Install(install::Options),
+    /// Build the Python wheel for release, with every provider, into target/wheel
+    Wheel,
 }
 
 fn main() -> ExitCode {
-    let result = std::env::set_current_dir(workspace::root()).map_err(Into::into).and_then(|()| match Chore::parse() {
+    // Parsing comes before the change of folder, so that a relative path means what the user typed.
+    let (chore, succeeded) = (Chore::parse(), |()| ExitCode::SUCCESS);
+    let result = std::env::set_current_dir(workspace::root()).map_err(Into::into).and_then(|()| match chore {
         Chore::TestMatrix(options) => matrix::run(&options),
-        Chore::Soak(soak) => soak.run().map(|()| ExitCode::SUCCESS),
+        Chore::TestPython => bindings::test_python().map(succeeded),
+        Chore::TestC => bindings::test_c().map(succeeded),
+        Chore::Soak(options) => soak::run(&options),
+        Chore::Install(options) => install::run(&options).map(succeeded),
+        Chore::Wheel => bindings::wheel().map(succeeded),
     });
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

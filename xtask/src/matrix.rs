@@ -7,10 +7,12 @@ mod runner;
 mod step;
 
 use anyhow::{Result, ensure};
+pub use needs::Need;
 use report::Outcome;
 use rows::Row;
 use runner::Runner;
 use std::{env, process::ExitCode};
+pub use step::Step;
 
 #[derive(clap::Args)]
 pub struct Options {

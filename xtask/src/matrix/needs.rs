@@ -19,6 +19,10 @@ pub enum Need {
     Libfabric,
     /// conda-forge's libfabric 2.6, in [`conda_libraries`].
     CondaLibfabric,
+    /// Python 3.11 or later, able to make a virtual environment.
+    Python,
+    /// C and C++ compilers, pkg-config and valgrind.
+    CTools,
 }
 
 impl Need {
@@ -30,6 +34,8 @@ impl Need {
             Self::Rdma => include_str!("../../../ci/packages/rdma.txt"),
             Self::Libfabric => include_str!("../../../ci/packages/libfabric.txt"),
             Self::CondaLibfabric => "",
+            Self::Python => include_str!("../../../ci/packages/python.txt"),
+            Self::CTools => include_str!("../../../ci/packages/c.txt"),
         }
     }
 
@@ -54,6 +60,13 @@ impl Need {
                 return Some("libfabric 2.6 comes through micromamba, which is not on PATH".into());
             }
             Self::CondaLibfabric => (false, "libfabric 2.6"),
+            Self::Python => {
+                (holds("python3 -c 'import ensurepip, sys; assert sys.version_info >= (3, 11)'"), "Python 3.11 or venv")
+            }
+            Self::CTools => (
+                holds("command -v c++ && command -v pkg-config && command -v valgrind"),
+                "a C++ compiler, pkg-config or valgrind",
+            ),
         };
         (!met).then(|| format!("{what} is missing; use --install"))
     }

@@ -63,6 +63,12 @@ pub fn all() -> Result<Vec<Row>> {
             .check(Check::Cargo("test", Step::new("--doc"))),
         Row::new("examples", "the Rust examples")
             .check(Check::Examples(&["hello", "send_file"], Step::new("ci/examples"))),
+        Row::new("python", "the wheel: lints, stubs, tests and a bare environment")
+            .needs(Need::Python)
+            .command("cargo xtask test-python"),
+        Row::new("c", "the installed C library: tests, and examples in C and C++")
+            .needs(Need::CTools)
+            .command("cargo xtask test-c"),
         Row::new("loom", "the lock-free code, in every interleaving").check(Check::Command(
             Step::new("cargo test -p farside-verbs-core -p farside-shm --lib model")
                 .env("RUSTFLAGS", "--cfg loom")
