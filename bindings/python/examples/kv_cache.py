@@ -56,7 +56,7 @@ class PagedCache:
 def step(model: Any, tokens: list[int], cache: Any) -> int:
     """Runs `tokens`, which adds them to `cache`, and returns the likeliest next token."""
     with torch.no_grad():
-        return int(model(torch.tensor([tokens]), past_key_values=cache, use_cache=True).logits[0, -1].argmax())
+        return int(model(torch.tensor([tokens]), cache=cache, use_cache=True).logits[0, -1].argmax())
 
 
 def generate(model: Any, first: int, cache: Any, count: int) -> list[int]:

@@ -3,7 +3,7 @@
 use crate::{
     arguments::{Blob, Seconds, Whole, several},
     bell::{Waker, coroutine},
-    errors::{OrRaise, invalid, wrong_type},
+    errors::{OrRaise, invalid, leave, wrong_type},
     events::{Counter, Notification, PeerEvent},
     foreign,
     holding::{Heavy, Slot},
@@ -153,6 +153,11 @@ impl Engine {
         Ok(wait(py, timeout, |slice| self.engine.next_peer_event(Some(slice)))?.map(PeerEvent::from))
     }
 
+    /// A dict for each peer, with its `id`, its `name`, whether it is `connected`, and its counts.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize::pythonize(py, &py.detach(|| self.engine.stats()).or_raise()?)?)
+    }
+
     /// Fails all transfers, disconnects all peers, closes all regions and ends all threads. It never waits for a peer.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.engine.close()).or_raise()?;
@@ -166,7 +171,7 @@ impl Engine {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+        leave(py, self.close(py))
     }
 
     fn __repr__(&self) -> String {

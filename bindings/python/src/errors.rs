@@ -32,6 +32,14 @@ pub fn raise(error: Error) -> PyErr {
     exception(class, &error)
 }
 
+/// The outcome of leaving a `with` block. A forked child leaves its parent's too, and has nothing of theirs to close.
+pub fn leave(py: Python<'_>, closing: PyResult<()>) -> PyResult<()> {
+    match closing {
+        Err(error) if error.get_type(py).name()? == "ClosedError" => Ok(()),
+        result => result,
+    }
+}
+
 pub fn invalid(message: impl Into<String>) -> PyErr {
     raise(Error::invalid(message))
 }

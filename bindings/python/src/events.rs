@@ -39,7 +39,9 @@ impl Notification {
     }
 }
 
-/// Fires once its arrivals have come; `await counter` works too. Dropping it before then discards those it has had.
+/// Fires once its arrivals have come; `await counter` works too.
+///
+/// Dropping it before then discards its arrivals, late ones too. Give the next counter another id then.
 #[pyclass(module = "farside", frozen)]
 pub struct Counter {
     pub counter: Heavy<farside::Counter>,

@@ -20,11 +20,24 @@ mod transfer;
 mod waiting;
 
 use pyo3::prelude::*;
+use std::{ffi::OsString, process::Command};
 
 /// Every provider, best first: a dict with its `name`, its `devices`, and why it is `unavailable`, if it is.
 #[pyfunction]
 fn info(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     Ok(pythonize::pythonize(py, &py.detach(farside::info))?)
+}
+
+/// Runs the `farside` command, and returns its exit status. `python` is the interpreter that can start another.
+#[pyfunction]
+fn command(py: Python<'_>, arguments: Vec<OsString>, python: OsString) -> u8 {
+    let relaunch = || {
+        let mut command = Command::new(python);
+        // `-P` keeps a folder called `farside` in the working directory from taking the package's place.
+        command.args(["-P", "-m", "farside"]);
+        Ok(command)
+    };
+    py.detach(|| farside_cli::main(arguments, relaunch))
 }
 
 #[pymodule(name = "_native", gil_used = true)]
@@ -33,6 +46,7 @@ mod native {
     use super::{
         arguments::{Count, Immediate},
         bell::{Bell, Waker},
+        command,
         engine::Engine,
         events::{Counter, Notification, PeerEvent},
         foreign::collect,

@@ -2,7 +2,7 @@
 
 use crate::{
     arguments::Whole,
-    errors::OrRaise,
+    errors::{OrRaise, leave},
     holding::{Heavy, Slot},
 };
 use farside::{MemoryKind, View};
@@ -79,7 +79,7 @@ impl Region {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+        leave(py, self.close(py))
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, buffer: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
@@ -165,6 +165,6 @@ impl Grant {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.revoke(py)
+        leave(py, self.revoke(py))
     }
 }

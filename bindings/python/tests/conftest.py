@@ -29,3 +29,11 @@ def pair(provider: str) -> Iterator[Pair]:
 def far(provider: str) -> Iterator[Far]:
     with Far(provider) as far:
         yield far
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """Repeats the totals as Rust's harness words them, which is what `cargo xtask test-matrix` counts."""
+    passed, failed, skipped = (terminalreporter.stats.get(kind, []) for kind in ["passed", "failed", "skipped"])
+    for report in skipped:
+        terminalreporter.line(f"test {report.nodeid} ... ignored, {report.longrepr[2].removeprefix('Skipped: ')}")
+    terminalreporter.line(f"test result: {len(passed)} passed; {len(failed)} failed; {len(skipped)} ignored")

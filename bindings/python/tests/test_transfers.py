@@ -23,6 +23,8 @@ def test_scattered_write_and_read_notify_after_their_data(pair: Pair, provider: 
     assert pair.heard().payload.decode() == "read ✓"
     assert (pair.peer.path.provider, len(remote), remote.mapped) == (provider, 16, provider == "shm")
     assert "verbs" in pair.peer.path.passed_over
+    [stats] = pair.near.stats()
+    assert (stats["id"], stats["name"], stats["bytes_written"], stats["bytes_read"]) == (pair.far.id, "far", 7, 8)
 
 
 def test_pages_move_in_every_region_and_a_grant_renumbers_them(pair: Pair) -> None:
