@@ -390,16 +390,40 @@ pub const FI_WAIT_YIELD: fi_wait_obj = 5;
 pub const FI_WAIT_POLLFD: fi_wait_obj = 6;
 pub type fi_wait_obj = libc::c_uint;
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct fi_wait_attr {
-    pub _bindgen_opaque_blob: [u64; 2usize],
+    pub wait_obj: fi_wait_obj,
+    pub flags: u64,
+}
+impl Default for fi_wait_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
-#[repr(align(8))]
 #[derive(Default, Copy, Clone)]
+pub struct fi_ops_wait {
+    pub size: usize,
+    pub wait: ::std::option::Option<unsafe extern "C" fn(waitset: *mut fid_wait, timeout: libc::c_int) -> libc::c_int>,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct fid_wait {
-    pub _bindgen_opaque_blob: [u64; 4usize],
+    pub fid: fid,
+    pub ops: *mut fi_ops_wait,
+}
+impl Default for fid_wait {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[repr(align(8))]

@@ -2,7 +2,7 @@
 
 use crate::{
     endpoint::Endpoint,
-    fid::Realm,
+    fid::{Realm, check_descriptors},
     info::{Info, Query, core_of, is_over_ip},
     library,
     link::MAX_SEND,
@@ -84,7 +84,7 @@ impl Ofi {
         };
         let mut device =
             Device { caps: caps(label, &info), info, windows, shared, card, listen, answers: Mutex::default() };
-        device.caps.max_queues = device.count_contexts();
+        device.caps.max_queues = device.count_contexts()?;
         Ok(Self(Arc::new(device)))
     }
 }
@@ -129,18 +129,24 @@ impl Device {
     }
 
     /// The most contexts of a scalable endpoint, or 1. Some providers report several and have no such endpoint.
-    fn count_contexts(&self) -> usize {
+    fn count_contexts(&self) -> Result<usize> {
         let domain = self.info.domain();
         let most = domain.max_ep_tx_ctx.min(domain.max_ep_rx_ctx).min(MAX_CONTEXTS);
-        let works = || self.realm(None, most).and_then(|(realm, info)| Endpoint::create(&realm, &info, most)).is_ok();
-        if most > 1 && !self.info.needs(FI_MR_ENDPOINT) && works() { most } else { 1 }
+        if most < 2 || self.info.needs(FI_MR_ENDPOINT) {
+            return Ok(1);
+        }
+        match self.realm(None, most).and_then(|(realm, info)| Endpoint::create(&realm, &info, most).map(drop)) {
+            Err(error) if error.kind() == ErrorKind::Resource => Err(error),
+            outcome => Ok(outcome.map_or(1, |()| most)),
+        }
     }
 
     /// The domain and the description for a new endpoint with that many contexts.
     pub fn realm(&self, address: Option<IpAddr>, contexts: usize) -> Result<(Arc<Realm>, Info)> {
+        check_descriptors(16 + 4 * contexts)?;
         let mut query = Query::new(&self.card.provider);
         query.source = address.map(|address| address.to_string()).or(query.source);
-        query.device = query.source.is_none().then(|| self.info.device());
+        query.device = self.shared.is_some().then(|| self.info.device());
         query.contexts = if contexts > 1 || self.caps.max_queues > 1 { contexts } else { 0 };
         if self.is_shm() {
             shm::check_file_size()?;
@@ -157,11 +163,7 @@ impl Device {
                     info.provider() == self.card.provider && same_network
                 };
                 let gone = || {
-                    let needs = if self.is_shm() {
-                        "room in /dev/shm"
-                    } else {
-                        "its device, and spare descriptors (`ulimit -n`)"
-                    };
+                    let needs = if self.is_shm() { "room in /dev/shm" } else { "its device" };
                     unavailable(format!("libfabric no longer offers {}, which needs {needs}", self.card.provider))
                 };
                 let info = query.run().into_iter().flatten().find(fits).ok_or_else(gone)?;

@@ -87,6 +87,13 @@ impl Endpoint {
         let handle = if device.is_shm() { library::keeping_signals(create) } else { create() }?;
         let (regions, tenants) = (Mutex::default(), Mutex::new((0..contexts).map(|_| None).collect()));
         let mut parts = Parts { handle, contexts: Vec::new(), regions, av, realm, context_bits, tenants };
+        let handle = parts.handle.as_ptr();
+        if let Some(mut name) = turn.as_ref().map(Turn::endpoint_name) {
+            // SAFETY: the endpoint is open and not yet enabled, and the call only reads the name.
+            check("name an endpoint", unsafe {
+                call!(handle => cm.setname(handle.cast(), name.as_mut_ptr().cast(), name.len()))
+            })?;
+        }
         parts.handle.bind(&parts.av, 0)?;
         for index in 0..contexts {
             parts.contexts.push(Context::new(&parts.realm)?);
@@ -94,7 +101,7 @@ impl Endpoint {
         }
         parts.handle.enable()?;
         parts.contexts.iter_mut().try_for_each(|context| context.register(&parts.realm, &parts.handle))?;
-        let (mut name, mut len, handle) = (vec![0; MAX_NAME], MAX_NAME, parts.handle.as_ptr());
+        let (mut name, mut len) = (vec![0; MAX_NAME], MAX_NAME);
         // SAFETY: the endpoint is enabled, and `name` has `len` bytes.
         check("name an endpoint", unsafe {
             call!(handle => cm.getname(handle.cast(), name.as_mut_ptr().cast(), &mut len))

@@ -3,6 +3,7 @@
 use crate::{endpoint::Handle, info::Info, library};
 use farside_ofi_sys::*;
 use farside_verbs_core::{Error, ErrorKind, Result};
+use rustix::event::{EventfdFlags, eventfd};
 use std::{
     ffi::{CStr, c_int, c_void},
     ptr::{self, null_mut},
@@ -29,7 +30,7 @@ impl<T> Fid<T> {
     /// Takes the object that `open` stores, if it returns success.
     pub fn open(action: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self> {
         let mut object = null_mut();
-        check(action, open(&mut object)).map(|()| Self(object))
+        acquire(action, || open(&mut object)).map(|()| Self(object))
     }
 
     #[inline]
@@ -48,7 +49,9 @@ impl<T> Fid<T> {
 
     pub fn enable(&self) -> Result<()> {
         // SAFETY: it is open, and the command takes no argument.
-        check("enable an endpoint", unsafe { call!(self.fid() => ops.control(self.fid(), FI_ENABLE as _, null_mut())) })
+        acquire("enable an endpoint", || unsafe {
+            call!(self.fid() => ops.control(self.fid(), FI_ENABLE as _, null_mut()))
+        })
     }
 
     /// Closes it, unless that is done. After a success nothing else may be called.
@@ -142,6 +145,24 @@ impl Mr {
     pub fn descriptor(&self) -> *mut c_void {
         // SAFETY: as above.
         unsafe { (*self.mr.0).mem_desc }
+    }
+}
+
+/// Fails unless `count` more descriptors can be opened. Providers that run out half way leak those that they got.
+pub fn check_descriptors(count: usize) -> Result<()> {
+    let spare: std::io::Result<Vec<_>> = (0..count).map(|_| Ok(eventfd(0, EventfdFlags::CLOEXEC)?)).collect();
+    spare.map(drop).map_err(|cause| Error::os("open an endpoint of libfabric", cause))
+}
+
+/// As [`check`], for a call that takes descriptors or threads. Providers report a lack of those as any error at all,
+/// but the failed system call leaves its own.
+pub fn acquire(action: &str, call: impl FnOnce() -> c_int) -> Result<()> {
+    // SAFETY: it is this thread's own variable.
+    unsafe { *libc::__errno_location() = 0 };
+    let status = call();
+    match std::io::Error::last_os_error().raw_os_error() {
+        Some(lack @ (libc::EMFILE | libc::ENFILE | libc::EAGAIN)) if status < 0 => Err(failure(action, lack)),
+        _ => check(action, status),
     }
 }
 

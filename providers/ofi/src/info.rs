@@ -41,7 +41,7 @@ impl Query {
 
     pub fn new(provider: &str) -> Self {
         let source = is_over_ip(provider).then(|| IpAddr::from(Ipv4Addr::LOCALHOST).to_string());
-        let source = source.or_else(|| (provider == shm::PROVIDER).then(shm::node));
+
         Self { provider: Some(provider.into()), source, ..Self::any() }
     }
 

@@ -83,6 +83,7 @@ fn parse(text: &str) -> Result<(String, Option<&str>)> {
 
 /// Opens each device of the provider `name`, or only `device`.
 fn open_provider(name: &str, device: Option<&str>, listen: Option<IpAddr>) -> Result<Domains> {
+    fid::check_descriptors(4)?;
     // In 1.17, what has since become `tcp` is called `net`, and the old `tcp` needs a layer.
     let renamed = (name == "tcp" && library::release() == (1, 17)).then(|| Query::new("net").run().ok()).flatten();
     let mut infos = renamed.or_else(|| Query::new(name).run().ok()).unwrap_or_default();

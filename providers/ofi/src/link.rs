@@ -13,7 +13,7 @@ use crate::{
     device::Device,
     endpoint::{Endpoint, Tenant},
     port::{BATCH, BUFFERS, Done, Port},
-    shm::{self, Turn},
+    shm::Turn,
 };
 use farside_ofi_sys::fi_addr_t;
 use farside_verbs_core::{Error, ErrorKind, Events, LinkId, Result, Role, Work};
@@ -127,8 +127,9 @@ impl Link {
             let moved = state.advance(port, events)?;
             if let Some(turn) = &self.endpoint.turn {
                 turn.publish(state.incoming.count());
+                // Each end has mapped the other's file before anything gets through.
                 if state.heard && !heard {
-                    self.greeting.names().for_each(shm::unlink);
+                    turn.files.remove();
                 }
             }
             Ok(moved)
@@ -257,11 +258,6 @@ impl Drop for Link {
         if !(quiet && self.endpoint.dismiss(self.context)) && self.endpoint.close().is_err() {
             // Every later revocation of these windows is to fail too.
             std::mem::forget(std::mem::replace(&mut self.state.holds, Holds::new(&self.endpoint)));
-        }
-        if self.state.device.is_shm() {
-            // A peer that was killed has left its file to us, and perhaps its greeting unread.
-            let _ = self.greeting.advance();
-            self.greeting.names().for_each(shm::unlink);
         }
     }
 }

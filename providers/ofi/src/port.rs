@@ -34,6 +34,8 @@ pub struct Context {
     /// The transmit and receive sides, in a scalable endpoint.
     sides: Vec<Handle>,
     cq: Fid<fid_cq>,
+    /// For `net`, whose `fi_trywait` leaves the wait object readable for ever. Waiting on a set of our own clears it.
+    set: Option<Fid<fid_wait>>,
     wait: Option<RawFd>,
     mr: Option<Mr>,
     /// The buffers, and then the scratch space of each slot. Nothing in it moves.
@@ -42,17 +44,24 @@ pub struct Context {
 
 impl Context {
     pub fn new(realm: &Realm) -> Result<Self> {
-        let domain = realm.domain.as_ptr();
+        let (domain, fabric) = (realm.domain.as_ptr(), realm.fabric.as_ptr());
+        let mut attributes = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
+        // SAFETY: the fabric is open.
+        let open_set = || {
+            Fid::open("open a wait set", |out| unsafe { call!(fabric => ops.wait_open(fabric, &mut attributes, out)) })
+        };
+        let set = (realm.info.provider() == "net").then(open_set).transpose()?;
+        let wait_set = set.as_ref().map_or(null_mut(), Fid::as_ptr);
         let open = |wait_obj| {
             // Room for our own operations, and for the writes of a peer with as many.
             let mut attributes =
-                fi_cq_attr { size: 2 * SLOTS, format: FI_CQ_FORMAT_DATA, wait_obj, ..Default::default() };
+                fi_cq_attr { size: 2 * SLOTS, format: FI_CQ_FORMAT_DATA, wait_obj, wait_set, ..Default::default() };
             // SAFETY: the domain is open.
             Fid::open("open a completion queue", |out| unsafe {
                 call!(domain => ops.cq_open(domain, &mut attributes, out, null_mut()))
             })
         };
-        let waitable = open(FI_WAIT_FD).and_then(|cq| {
+        let waitable = open(if set.is_some() { FI_WAIT_SET } else { FI_WAIT_FD }).and_then(|cq| {
             let mut fd: RawFd = -1;
             // SAFETY: the queue is open, and its wait object is an `int`.
             let status = unsafe { call!(cq.fid() => ops.control(cq.fid(), FI_GETWAIT as _, (&raw mut fd).cast())) };
@@ -60,7 +69,7 @@ impl Context {
         });
         let (cq, wait) = waitable.or_else(|_| open(FI_WAIT_NONE).map(|cq| (cq, None)))?;
         let arena = Memory::private(2 * BUFFERS * BUFFER_BYTES + SLOTS * SCRATCH)?;
-        Ok(Self { sides: Vec::new(), cq, wait, mr: None, arena })
+        Ok(Self { sides: Vec::new(), cq, set, wait, mr: None, arena })
     }
 
     /// Joins a normal endpoint, or becomes the context with that index of a scalable one.
@@ -296,6 +305,10 @@ impl<'a> Port<'a> {
 
     /// Whether the wait object may be slept on. It is `None` if the provider cannot say.
     pub fn may_sleep(&self) -> Option<bool> {
+        if let Some(set) = self.context.set.as_ref().map(Fid::as_ptr) {
+            // SAFETY: the set is open.
+            return Some(unsafe { call!(set => ops.wait(set, 0)) } == -libc::ETIMEDOUT);
+        }
         let (fabric, mut cq) = (self.parts.realm.fabric.as_ptr(), self.context.cq.fid());
         // SAFETY: both are open.
         let status = unsafe { call!(fabric => ops.trywait(fabric, &mut cq, 1)) };

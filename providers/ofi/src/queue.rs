@@ -4,7 +4,7 @@ use crate::{
     device::{Device, DeviceCard},
     endpoint::{Endpoint, Tenant},
     link::{Link, Rest},
-    shm::Turn,
+    shm::{Files, Turn},
 };
 use farside_verbs_core::{Card, Error, ErrorKind, Events, LinkId, Queue, Result, Role, Sleep, Work, sync::lock};
 use farside_wire::Poller;
@@ -51,8 +51,9 @@ pub struct OfiQueue {
 struct Slot {
     role: Role,
     peer: DeviceCard,
-    /// The file of the link's turn, until it is connected.
+    /// On `shm`: the file of the link's turn, until it is connected, and the names of its endpoints.
     file: Option<OwnedFd>,
+    files: Option<Files>,
     link: Option<Link>,
     /// Its polls since it last moved; `None` while it is not awake.
     idle: Option<u32>,
@@ -63,6 +64,12 @@ impl Slot {
         if self.link.is_some() && self.idle.replace(0).is_none() {
             awake.push(key);
         }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.files.into_iter().for_each(Files::remove);
     }
 }
 
@@ -115,8 +122,10 @@ impl Queue for OfiQueue {
         let file = (role == Role::Initiator && self.device.is_shm()).then(Turn::file).transpose()?;
         let copy =
             file.as_ref().map(OwnedFd::try_clone).transpose().map_err(|cause| Error::os("share a file", cause))?;
-        let slot = Slot { role, peer: DeviceCard::parse(peer)?, file, link: None, idle: None };
-        Ok((LinkId(self.links.insert(slot)), Card { bytes: Vec::new(), file: copy }))
+        let token = file.as_ref().map(|_| farside_wire::random()).transpose()?;
+        let files = token.map(|token| Files(u64::from_le_bytes(token)));
+        let slot = Slot { role, peer: DeviceCard::parse(peer)?, file, files, link: None, idle: None };
+        Ok((LinkId(self.links.insert(slot)), Card { bytes: token.into_iter().flatten().collect(), file: copy }))
     }
 
     fn connect(&mut self, id: LinkId, card: Card, socket: Arc<OwnedFd>) -> Result<()> {
@@ -125,8 +134,11 @@ impl Queue for OfiQueue {
         let (endpoint, context) = if role == Role::Initiator && self.family.size > 1 {
             (self.scalable((peer, address))?, self.index)
         } else {
-            let lacking = || Error::new(ErrorKind::Protocol, "the link came without its shared file");
-            let turn = self.device.is_shm().then(|| Turn::new(&file.ok_or_else(lacking)?, role, slot.peer.process));
+            slot.files = slot.files.or(card.bytes.try_into().ok().map(|token| Files(u64::from_le_bytes(token))));
+            let turn = self.device.is_shm().then(|| match file.zip(slot.files) {
+                Some((file, files)) => Turn::new(&file, files, role, slot.peer.process),
+                None => Err(Error::new(ErrorKind::Protocol, "the link came without its shared file")),
+            });
             (Endpoint::open(&self.device, address, 1, turn.transpose()?)?, 0)
         };
         let tenant = Tenant { poller: self.poller.clone(), socket };
@@ -190,6 +202,6 @@ impl Queue for OfiQueue {
 
     fn close(&mut self, id: LinkId, events: &mut Events) {
         self.awake.retain(|key| *key != id.0);
-        self.links.remove(id.0).link.into_iter().for_each(|link| link.close(events));
+        self.links.remove(id.0).link.take().into_iter().for_each(|link| link.close(events));
     }
 }

@@ -10,7 +10,6 @@ use crate::{library, unavailable};
 use farside_verbs_core::{Mapping, Result, Role};
 use rustix::process::{Resource, getrlimit};
 use std::{
-    ffi::CStr,
     os::fd::OwnedFd,
     sync::{
         LazyLock,
@@ -19,7 +18,6 @@ use std::{
 };
 
 pub const PROVIDER: &str = "shm";
-const PREFIX: &str = "farside-ofi-";
 
 /// Refuses the releases and settings for which the first point above is not known to hold.
 pub fn check() -> Result<()> {
@@ -51,16 +49,20 @@ pub fn process() -> u64 {
     *SALT ^ u64::from(std::process::id())
 }
 
-/// What the names of our endpoints start with.
-pub fn node() -> String {
-    format!("{PREFIX}{:016x}", process())
-}
+/// The names of a link's two endpoints. Either end removes both files, since the other may be killed at any point.
+#[derive(Clone, Copy)]
+pub struct Files(pub u64);
 
-/// Removes the file of the endpoint called `name`, if that is one of Farside's and is still there.
-pub fn unlink(name: &[u8]) {
-    let name = CStr::from_bytes_until_nul(name).ok().and_then(|name| name.to_str().ok()?.strip_prefix("fi_shm://"));
-    if let Some(name) = name.filter(|name| name.starts_with(PREFIX) && !name.contains('/')) {
-        let _ = std::fs::remove_file(format!("/dev/shm/{name}"));
+impl Files {
+    pub fn name(self, role: Role) -> String {
+        format!("farside-ofi-{:016x}-{}", self.0, role as u8)
+    }
+
+    pub fn remove(self) {
+        for role in [Role::Initiator, Role::Target] {
+            // Most often it is gone already.
+            let _ = std::fs::remove_file(format!("/dev/shm/{}", self.name(role)));
+        }
     }
 }
 
@@ -79,6 +81,7 @@ struct Page {
 pub struct Turn {
     page: Mapping,
     role: Role,
+    pub files: Files,
     /// Within one process the provider shares one mapping of an endpoint, and unmaps it under the other end.
     same_process: bool,
 }
@@ -92,8 +95,13 @@ impl Turn {
         Mapping::create(size_of::<Page>()).map(|(_, file)| file)
     }
 
-    pub fn new(file: &OwnedFd, role: Role, peer_process: u64) -> Result<Self> {
-        Ok(Self { page: Mapping::new(file, size_of::<Page>())?, role, same_process: peer_process == process() })
+    pub fn new(file: &OwnedFd, files: Files, role: Role, peer_process: u64) -> Result<Self> {
+        Ok(Self { page: Mapping::new(file, size_of::<Page>())?, role, files, same_process: peer_process == process() })
+    }
+
+    /// The name that our endpoint is to have, as a C string.
+    pub fn endpoint_name(&self) -> String {
+        format!("fi_ns://{}\0", self.files.name(self.role))
     }
 
     fn page(&self) -> &Page {

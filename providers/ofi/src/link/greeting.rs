@@ -67,11 +67,6 @@ impl Greeting {
     pub fn peer(&self) -> Option<(&[u8], u8)> {
         (self.received == self.theirs.len()).then(|| (&self.theirs[..MAX_NAME], self.theirs[MAX_NAME]))
     }
-
-    /// The names that are known: ours, and the peer's.
-    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
-        [&self.ours[..MAX_NAME]].into_iter().chain(self.peer().map(|(name, _)| name))
-    }
 }
 
 impl Drop for Greeting {
