@@ -17,6 +17,7 @@ pub struct Builder {
     pub(crate) domains: Vec<Arc<dyn Domain>>,
     pub(crate) listen: Option<String>,
     pub(crate) name: Option<String>,
+    #[cfg_attr(not(feature = "tcp"), expect(dead_code, reason = "only that provider reads it"))]
     pub(crate) cores: usize,
     pub(crate) contexts: usize,
     pub(crate) selection: Selection,
