@@ -38,6 +38,8 @@ struct Reader {
 /// Tells the owner of some queue pairs that one has a fault.
 pub struct Alarm {
     raised: AtomicBool,
+    /// A completion queue, a shared receive queue or the whole device has failed.
+    pub wrecked: AtomicBool,
     pub bell: Bell,
 }
 
@@ -51,7 +53,7 @@ pub struct Watch {
 
 impl Alarm {
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { raised: AtomicBool::new(false), bell: Bell::new()? }))
+        Ok(Arc::new(Self { raised: false.into(), wrecked: false.into(), bell: Bell::new()? }))
     }
 
     /// Whether a watch may have a new fault.
@@ -164,7 +166,11 @@ fn dispatch(library: &Library, context: &Owned<ibv_context>, device: &str, watch
     } else if [Event::IBV_EVENT_DEVICE_FATAL, Event::IBV_EVENT_CQ_ERR, Event::IBV_EVENT_SRQ_ERR].map(is).contains(&true)
     {
         tracing::error!(device, event = what, "the device failed");
-        lock(watches).values().for_each(|watch| watch.fail(what));
+        for watch in lock(watches).values() {
+            // Relaxed: `fail` publishes it.
+            watch.alarm.wrecked.store(true, Ordering::Relaxed);
+            watch.fail(what);
+        }
     } else if is(Event::IBV_EVENT_PORT_ERR) {
         // Links outlive a short outage, and a long one exhausts their retries.
         tracing::warn!(device, "a port went down");

@@ -88,9 +88,9 @@ impl Nic {
     /// A queue pair on the port's best GID, whose every request may take `timeout`.
     pub fn queue_pair(&self, timeout: Duration) -> Result<QueuePair> {
         let (port, channel) = (self.0.clone(), Channel::new(&self.0.device)?);
-        let receiver = Receiver::new(&port, &channel, RECEIVES)?;
-        // SAFETY: the order of the fields.
-        let sender = unsafe { Sender::new(&port, &channel, &receiver, (1, 1))? };
+        let mut receiver = Receiver::own(&port, &channel, RECEIVES)?;
+        // SAFETY: the order of the fields; and the sender goes early only by `close`.
+        let sender = unsafe { Sender::new(&port, &channel, &mut receiver, (1, 1))? };
         let (coordinates, chain, inbox) = (sender.qp.local, Chain::new(&port), VecDeque::new());
         Ok(QueuePair { sender: Ok(sender), receiver, inbox, coordinates, timeout, chain, channel, port })
     }

@@ -14,6 +14,9 @@ use std::{mem::MaybeUninit, os::fd::BorrowedFd, ptr, sync::Arc};
 /// The most completions that one poll takes.
 pub const BATCH: usize = 32;
 
+/// Room for entries that stand for no request: bnxt_re writes one for each queue pair that fails.
+const SPARE: usize = 64;
+
 /// What one owner sleeps on: the events of its completion queues, and its alarm.
 pub struct Channel {
     pub poller: Poller,
@@ -42,7 +45,6 @@ impl Channel {
         // SAFETY: the descriptor is open as long as the channel.
         let fd = unsafe { BorrowedFd::borrow_raw((*raw.as_ptr()).fd) };
         rustix::io::ioctl_fionbio(fd, true).map_err(|cause| failed(cause.into()))?;
-        // A device that was removed raises the alarm, which closes the links; its descriptor then reports a hang-up.
         poller.add(fd, 0, Readiness::Readable)?;
         poller.add(&alarm.bell, 0, Readiness::Readable)?;
         Ok(Arc::new(Self { poller, alarm, raw, device: device.clone() }))
@@ -66,6 +68,7 @@ impl Cq {
     /// A queue for `entries` completions. Its user must never have more work than that unretired.
     pub fn new(channel: &Arc<Channel>, entries: usize) -> Result<Self> {
         let (device, library) = (&channel.device, channel.device.library);
+        let entries = (entries + SPARE).min(device.limits.max_cqe as usize);
         // SAFETY: the context and the channel are open, and the queue holds them.
         let raw = unsafe {
             let (context, events) = (device.context.as_ptr(), channel.raw.as_ptr());

@@ -7,6 +7,7 @@ use crate::{
     unavailable,
 };
 use farside_verbs_core::{Error, Result};
+use farside_wire::Bell;
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_pd, ibv_port_attr, ibv_transport_type};
 use std::{
     ffi::{CStr, c_char},
@@ -14,6 +15,9 @@ use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
+
+/// More than loading the library and listing the devices have open at once.
+const SPARE_DESCRIPTORS: usize = 6;
 
 /// An open device with a protection domain of its own, so that one engine's keys mean nothing to another's peers.
 pub struct Device {
@@ -30,6 +34,8 @@ pub struct Device {
 
 /// Opens each wanted device, or says why that one cannot be.
 pub fn open(options: &Options) -> Result<Vec<Result<Arc<Device>>>> {
+    // A library that runs out of descriptors reports no device, and never looks for its drivers again.
+    drop((0..SPARE_DESCRIPTORS).map(|_| Bell::new()).collect::<Result<Vec<_>>>()?);
     let (library, mut count) = (Library::get()?, 0);
     // SAFETY: `count` is valid for the write.
     let list = unsafe { (library.ibv_get_device_list)(&mut count) };
@@ -102,9 +108,6 @@ impl Device {
             let pd = Owned::new((library.ibv_alloc_pd)(context.as_ptr()), library.ibv_dealloc_pd).map_err(failed)?;
             (Arc::new(context), pd)
         };
-        if limits.max_srq == 0 {
-            return Err(unavailable(format!("{name} has no shared receive queues; use the provider ofi for it")));
-        }
         Ok(Self { library, name, limits, folder, alarms: Alarms::default(), pd, context })
     }
 

@@ -13,6 +13,7 @@ use crate::{
 use farside_verbs_core::{
     Addressing, Atomics, Caps, Contact, Domain, Endpoint, Memory, Queue, Registration, Result, Revocation,
 };
+use rdma_sys::ibv_atomic_cap;
 use serde::{Deserialize, Serialize};
 use std::{path::Path, sync::Arc};
 
@@ -50,7 +51,7 @@ impl Verbs {
             ordered_completions: true,
             chained_sends: true,
             immediates: true,
-            atomics: if port.native_atomics() { Atomics::Basic } else { Atomics::None },
+            atomics: if port.options.native_atomics { Atomics::Basic } else { Atomics::None },
             addressing: Addressing::Device,
             revocation: Revocation::Fences,
             gpu_memory: !is_software && Path::new("/sys/module/nvidia_peermem").exists(),
@@ -62,14 +63,16 @@ impl Verbs {
 /// Our GID and the peer's for links to the port with that card, or why there are none.
 pub fn route(port: &Port, card: &[u8]) -> Result<(Gid, Gid), String> {
     let peer: PortCard = postcard::from_bytes(card).map_err(|_| "the peer's verbs card is malformed")?;
-    if peer.native_atomics != port.native_atomics() {
+    if peer.native_atomics != port.options.native_atomics {
         return Err("only one end has its device carry out atomics; give both `verbs:atomics=owner`".into());
     }
     let ends = || format!("{} has {}, and the peer has {}", port.name, gids::list(&port.gids), gids::list(&peer.gids));
     match gids::choose(&port.gids, &peer.gids) {
-        // Nothing shows that RoCE gets further than a subnet, so it takes the word of either user.
+        // Nothing shows that RDMA gets further than a subnet, so it takes the word of either user.
         Some((way, ours, theirs)) if way == Way::Subnet || port.named || peer.named => Ok((ours, theirs)),
-        Some(_) => Err(format!("the ports share no subnet ({}); if RoCE passes, ask for verbs by name", ends())),
+        Some(_) => {
+            Err(format!("the ports share no subnet ({}); if they do reach each other, ask for verbs by name", ends()))
+        }
         None => Err(format!("no route joins the ports ({})", ends())),
     }
 }
@@ -87,7 +90,13 @@ impl Domain for Verbs {
             if active < most { format!("; a larger MTU on the network would allow {most}") } else { "".into() };
         let memlock = memlock::shortage()
             .map(|shortage| format!("{shortage}, so verbs is used only when asked for by name; {}", memlock::REMEDY));
-        let atomics = if port.native_atomics() { "by the device" } else { "by the owner's CPU" };
+        let atomics = match limits.atomic_cap {
+            _ if port.options.native_atomics => "by the device",
+            ibv_atomic_cap::IBV_ATOMIC_GLOB => {
+                "by the owner's CPU; the device's are coherent with it (`verbs:atomics=nic`)"
+            }
+            _ => "by the owner's CPU",
+        };
         let mut details = vec![
             ("port", format!("{}, active, {}{lid}", port.number, port.rate().unwrap_or_default())),
             ("firmware", device::text(&limits.fw_ver)),
@@ -95,12 +104,17 @@ impl Domain for Verbs {
             ("gids", port.gid_table().map_or_else(|error| error.to_string(), |table| gids::list(&table))),
             ("read depth", port.reads().to_string()),
             ("atomics run", atomics.into()),
+            ("shared receive queue", if port.has_srq() { "yes" } else { "no" }.into()),
             ("max queue pairs", limits.max_qp.to_string()),
             ("max registrations", limits.max_mr.to_string()),
-            ("memlock", memlock.unwrap_or_else(|| "enough for all memory".into())),
+            ("memlock", memlock.unwrap_or_else(|| "unlimited".into())),
         ];
         if port.device.is_software() {
             details.push(("note", "Soft-RoCE is slower than TCP, so it is used only when asked for by name".into()));
+        }
+        if port.device.library.hides_pages_from_children() {
+            details
+                .push(("fork", "a child lacks every page that holds registered memory; Linux 5.12 mends that".into()));
         }
         details.extend(port.left_out.iter().map(|why| ("left out", why.clone())));
         details.into_iter().map(|(name, value)| (name.into(), value)).collect()
@@ -108,7 +122,7 @@ impl Domain for Verbs {
 
     fn card(&self) -> Vec<u8> {
         let port = &self.port;
-        let card = PortCard { gids: port.gids.clone(), named: port.named, native_atomics: port.native_atomics() };
+        let card = PortCard { gids: port.gids.clone(), named: port.named, native_atomics: port.options.native_atomics };
         postcard::to_stdvec(&card).expect("a vector takes any card")
     }
 

@@ -26,6 +26,8 @@ pub struct Gid {
     pub prefix: u8,
     /// The index of its network interface, or 0.
     pub interface: u32,
+    /// The LID of its subnet manager, or 0. Most fabrics keep the default prefix, so this helps to tell them apart.
+    pub manager: u16,
 }
 
 /// What is known of the way between two GIDs, surest first.
@@ -41,10 +43,10 @@ pub enum Way {
 
 impl Gid {
     /// `None` for an entry that a queue pair cannot name.
-    pub fn new(entry: &GidEntry, interfaces: &[Interface]) -> Option<Self> {
+    pub fn new(entry: &GidEntry, interfaces: &[Interface], manager: u16) -> Option<Self> {
         let kind = *[Kind::InfiniBand, Kind::RoceV1, Kind::RoceV2].get(entry.kind as usize)?;
         let index = entry.index.try_into().ok()?;
-        let gid = Self { index, kind, bytes: entry.gid, prefix: 64, interface: entry.interface };
+        let gid = Self { index, kind, bytes: entry.gid, prefix: 64, interface: entry.interface, manager };
         let own = interfaces.iter().find(|other| other.index == Some(gid.interface) && other.ip() == gid.ip());
         Some(Self { prefix: own.map_or(if gid.ip().is_ipv4() { 128 } else { 64 }, prefix), ..gid })
     }
@@ -75,7 +77,7 @@ impl Gid {
         let near = share(self.bytes, peer.bytes, self.prefix);
         match self.kind {
             _ if class(self) != class(peer) => None,
-            Kind::InfiniBand => near.then_some(Way::Subnet),
+            Kind::InfiniBand => near.then_some(if self.manager == peer.manager { Way::Subnet } else { Way::Link }),
             _ if self.kind == Kind::RoceV1 || self.is_link_local() => Some(Way::Link),
             _ if near => Some(Way::Subnet),
             _ => is_routed(self.ip(), peer.ip()).then_some(Way::Routed),
@@ -150,7 +152,14 @@ mod tests {
         let entries = addresses.iter().flat_map(|ip| [Kind::RoceV1, Kind::RoceV2].map(|kind| (ip, kind)));
         let gid = |((ip, kind), index): ((&&str, Kind), u8)| {
             let ip: IpAddr = ip.parse().unwrap();
-            Gid { index, kind, bytes: mapped(ip), prefix: if ip.is_ipv4() { 120 } else { 64 }, interface: 2 }
+            Gid {
+                index,
+                kind,
+                bytes: mapped(ip),
+                prefix: if ip.is_ipv4() { 120 } else { 64 },
+                interface: 2,
+                manager: 0,
+            }
         };
         entries.zip(0..).map(gid).collect()
     }
@@ -171,10 +180,11 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_needs_one_subnet_prefix() {
+    fn infiniband_needs_one_subnet_prefix_and_doubts_another_manager() {
         let port = |ip| [Gid { kind: Kind::InfiniBand, ..table(&[ip])[0] }];
         let way = |theirs: &[Gid]| best(&port("fe80::1"), theirs, |_, _| true).map(|(way, ..)| way);
         assert_eq!(way(&port("fe80::2")), Some(Way::Subnet));
+        assert_eq!(way(&[Gid { manager: 9, ..port("fe80::2")[0] }]), Some(Way::Link));
         assert_eq!(way(&port("fe80:0:0:1::2")), None);
         assert_eq!(way(&table(&["fe80::2"])), None);
     }

@@ -28,19 +28,20 @@ pub struct Key {
 impl Key {
     /// Opens `range` of `memory` to our work and to peers.
     pub(crate) fn shared(port: &Arc<Port>, memory: &Arc<Memory>, range: Range<usize>) -> Result<Self> {
-        Self::new(port, memory, range, access(port, memory.is_writable()))
+        let shift = u64::from_ne_bytes(farside_wire::random()?) & SHIFT;
+        Self::new(port, memory, range, access(port, memory.is_writable()), shift)
     }
 
-    /// New memory that peers cannot name.
+    /// New memory that peers cannot name. It keeps the process's addresses, because mlx5 delivers a short message
+    /// inside its completion, and the driver then copies it to the address in the receive.
     pub(crate) fn private(port: &Arc<Port>, len: usize) -> Result<Self> {
-        Self::new(port, &Arc::new(Memory::private(len)?), 0..len, Access::IBV_ACCESS_LOCAL_WRITE)
+        Self::new(port, &Arc::new(Memory::private(len)?), 0..len, Access::IBV_ACCESS_LOCAL_WRITE, 0)
     }
 
-    fn new(port: &Arc<Port>, memory: &Arc<Memory>, range: Range<usize>, access: Access) -> Result<Self> {
+    fn new(port: &Arc<Port>, memory: &Arc<Memory>, range: Range<usize>, access: Access, shift: u64) -> Result<Self> {
         let (device, len, on_host) = (&port.device, range.len(), memory.kind() == MemoryKind::Host);
         device.check_process()?;
         memory.check_range("registration", range.start, len)?;
-        let shift = u64::from_ne_bytes(farside_wire::random()?) & SHIFT;
         let (start, base) =
             (memory.as_ptr().wrapping_add(range.start), (memory.address() + range.start) as u64 + shift);
         // SAFETY: the range is within `memory`, which the key holds until the device has let go of it.
@@ -75,7 +76,7 @@ pub fn access(port: &Port, writable: bool) -> Access {
     let write = Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE;
     match writable {
         false => Access::IBV_ACCESS_REMOTE_READ,
-        true if port.native_atomics() => write | Access::IBV_ACCESS_REMOTE_ATOMIC,
+        true if port.options.native_atomics => write | Access::IBV_ACCESS_REMOTE_ATOMIC,
         true => write,
     }
 }

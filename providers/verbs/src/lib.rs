@@ -18,6 +18,7 @@ mod qp;
 mod queue;
 mod receiver;
 mod sender;
+mod staging;
 
 pub use bare::{Nic, QueuePair, Received};
 pub use key::Key;

@@ -93,6 +93,13 @@ impl Library {
         LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
+    /// Whether registered pages are left out of a forked child.
+    pub fn hides_pages_from_children(&self) -> bool {
+        const ENABLED: c_uint = 1;
+        // SAFETY: it takes no argument.
+        unsafe { (self.ibv_is_fork_initialized)() == ENABLED }
+    }
+
     /// Before Linux 5.12, a fork followed by a store leaves the device on the child's copy of a registered page.
     fn prepare_for_fork(&self) -> Result<()> {
         const DISABLED: c_uint = 0;

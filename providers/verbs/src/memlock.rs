@@ -18,12 +18,9 @@ fn limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current.filter(|_| !(exempt && first_namespace()))
 }
 
-/// The limit, if it is less than the machine's memory, so that registering a valid buffer may fail.
+/// The limit, if there is one. None is sure to be enough: memory counts again for each device and each grant.
 pub fn shortage() -> Option<String> {
-    let machine = rustix::system::sysinfo();
-    let limit =
-        limit().filter(|limit| u128::from(*limit) < u128::from(machine.totalram) * u128::from(machine.mem_unit));
-    limit.map(|limit| format!("locked memory is limited to {}", kib(limit)))
+    limit().map(|limit| format!("locked memory is limited to {}", kib(limit)))
 }
 
 /// The bytes that devices hold for this process.

@@ -3,7 +3,7 @@
 use farside_verbs_core::{Error, Result};
 use std::ops::RangeInclusive;
 
-const SETTINGS: &str = "port, gid, mtu, reads, tc, sl, pkey and atomics";
+const SETTINGS: &str = "port, gid, mtu, reads, tc, sl, pkey, srq and atomics";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
@@ -19,7 +19,9 @@ pub struct Options {
     pub service_level: u8,
     pub pkey_index: u16,
     /// Whether the device carries out atomics.
-    pub native_atomics: Option<bool>,
+    pub native_atomics: bool,
+    /// Each link has receives of its own, as on a device with no shared receive queues.
+    pub no_srq: bool,
 }
 
 impl Options {
@@ -58,7 +60,9 @@ impl Options {
                     _ => return Err(bad(name, value, "256, 512, 1024, 2048 or 4096")),
                 });
             }
-            "atomics" if matches!(value, "nic" | "owner") => self.native_atomics = Some(value == "nic"),
+            "atomics" if matches!(value, "nic" | "owner") => self.native_atomics = value == "nic",
+            "srq" if matches!(value, "on" | "off") => self.no_srq = value == "off",
+            "srq" => return Err(bad(name, value, "on or off")),
             "atomics" => return Err(bad(name, value, "nic or owner")),
             _ => return Err(Error::invalid(format!("there is no setting {name:?}; the settings are {SETTINGS}"))),
         }

@@ -99,7 +99,7 @@ impl Port {
         at_most("mtu", options.mtu, mtu_bytes(state.active_mtu))?;
         at_most("reads", options.reads.map(u16::from), port.most_reads().into())?;
         at_most("pkey", Some(options.pkey_index), state.pkey_tbl_len.saturating_sub(1))?;
-        if port.native_atomics() && limits.atomic_cap == ibv_atomic_cap::IBV_ATOMIC_NONE {
+        if port.options.native_atomics && limits.atomic_cap == ibv_atomic_cap::IBV_ATOMIC_NONE {
             return Err(Error::invalid(format!("{name} has no atomics; leave out atomics=nic")));
         }
         Ok(port)
@@ -107,8 +107,13 @@ impl Port {
 
     /// The whole table, as it is now.
     pub fn gid_table(&self) -> Result<Vec<Gid>> {
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-        Ok(self.device.gids(self.number)?.iter().filter_map(|entry| Gid::new(entry, &interfaces)).collect())
+        let interfaces = if_addrs::get_if_addrs().map_err(|cause| Error::os("list the network interfaces", cause))?;
+        Ok(self
+            .device
+            .gids(self.number)?
+            .iter()
+            .filter_map(|entry| Gid::new(entry, &interfaces, self.state.sm_lid))
+            .collect())
     }
 
     fn usable_gids(&self) -> Result<Vec<Gid>> {
@@ -129,7 +134,7 @@ impl Port {
     /// Where `gid` is in the table now. Entries move when an interface goes down and up.
     pub fn index_of(&self, gid: &Gid) -> Result<u8> {
         let entries = self.device.gids(self.number)?;
-        let found = entries.iter().filter_map(|entry| Gid::new(entry, &[])).find(|entry| gid.is(entry));
+        let found = entries.iter().filter_map(|entry| Gid::new(entry, &[], 0)).find(|entry| gid.is(entry));
         found.map(|entry| entry.index).ok_or_else(|| unavailable(format!("{} has lost its {gid}", self.name)))
     }
 
@@ -156,9 +161,9 @@ impl Port {
         self.device.limits.max_qp_rd_atom.min(self.device.limits.max_qp_init_rd_atom).clamp(1, 128) as u8
     }
 
-    /// Whether the device carries out atomics. By default it does only if they are coherent with the CPU's.
-    pub fn native_atomics(&self) -> bool {
-        self.options.native_atomics.unwrap_or(self.device.limits.atomic_cap == ibv_atomic_cap::IBV_ATOMIC_GLOB)
+    /// Whether the links of one queue share their receives.
+    pub fn has_srq(&self) -> bool {
+        self.device.limits.max_srq > 0 && !self.options.no_srq
     }
 
     /// The most work in a send queue.

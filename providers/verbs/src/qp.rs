@@ -16,7 +16,7 @@ use rdma_sys::{
     ibv_ah_attr, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type,
 };
 use serde::{Deserialize, Serialize};
-use std::{io, net::Ipv6Addr, sync::Arc, time::Duration};
+use std::{io, net::Ipv6Addr, sync::Arc};
 
 /// Nothing reports a device's limit on inline data, so these are tried in turn.
 const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
@@ -40,6 +40,8 @@ pub struct Coordinates {
     pub gid: [u8; 16],
     /// Its port's LID; 0 on RoCE.
     pub lid: u16,
+    /// Whether packets for it need its GID: always on RoCE, and on InfiniBand for a virtual function.
+    pub global: bool,
     /// The most bytes in a packet: a power of two from 256 to 4096. Both ends use the smaller.
     pub mtu: u16,
     /// The reads and atomics that it can have in flight, and can serve; at least 1. Both ends use the smaller.
@@ -62,22 +64,31 @@ impl Qp {
     /// A queue pair for `depth` requests of `segments` pieces each.
     ///
     /// # Safety
-    /// It is dropped before `sends` and `receiver`.
+    /// It is dropped before `sends` and `receiver`, and a receiver of its own is not polled afterwards unless detached.
     pub unsafe fn new(
         port: &Arc<Port>,
-        (sends, receiver): (&Cq, &Receiver),
+        (sends, receiver): (&Cq, &mut Receiver),
         (depth, segments): (usize, usize),
         alarm: &Arc<Alarm>,
     ) -> Result<Self> {
         let (device, library) = (&port.device, port.device.library);
+        let (srq, max_recv_wr) = receiver.attachment();
         let create = |max_inline_data| {
             let (max_send_wr, max_send_sge) = (depth as u32, segments as u32);
             let mut wanted = ibv_qp_init_attr {
                 send_cq: sends.as_ptr(),
                 recv_cq: receiver.cq.as_ptr(),
-                srq: receiver.as_ptr(),
-                cap: ibv_qp_cap { max_send_wr, max_send_sge, max_inline_data, max_recv_wr: 0, max_recv_sge: 0 },
+                srq,
+                cap: ibv_qp_cap {
+                    max_send_wr,
+                    max_send_sge,
+                    max_inline_data,
+                    max_recv_wr,
+                    max_recv_sge: max_recv_wr.min(1),
+                },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
+                // With this set, mlx5's driver would copy a short read to its shifted address, as if that were ours.
+                sq_sig_all: 0,
                 ..zeroed()
             };
             // SAFETY: the queues outlive it by the caller's promise, and it holds the device.
@@ -97,6 +108,7 @@ impl Qp {
             psn,
             gid: port.gids[0].bytes,
             lid: state.lid,
+            global: port.gids[0].kind != Kind::InfiniBand || state.flags & NEEDS_GLOBAL_HEADER != 0,
             mtu: port.mtu(&state),
             reads: port.reads(),
         };
@@ -109,6 +121,8 @@ impl Qp {
             ..zeroed()
         };
         qp.modify(init, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS)
+            // SAFETY: the caller's promise.
+            .and_then(|()| unsafe { receiver.attach(qp.as_ptr()) })
             .map_err(|cause| Error::os(action, cause))?;
         Ok(qp)
     }
@@ -168,7 +182,7 @@ impl Qp {
     fn address(&self, gid: &Gid, peer: &Coordinates) -> Result<ibv_ah_attr> {
         let (port, mut address) = (&self.port, zeroed::<ibv_qp_attr>().ah_attr);
         (address.port_num, address.dlid, address.sl) = (port.number, peer.lid, port.options.service_level);
-        if gid.kind != Kind::InfiniBand || port.state.flags & NEEDS_GLOBAL_HEADER != 0 {
+        if self.local.global || peer.global {
             address.is_global = 1;
             address.grh.dgid.raw = peer.gid;
             address.grh.sgid_index = port.index_of(gid)?;
@@ -177,15 +191,10 @@ impl Qp {
         Ok(address)
     }
 
-    /// Stops it, and waits until every receive that it took is in the completion queue. Destroying it any sooner would
-    /// lose them, and on most devices destroying it also removes its completions.
-    pub fn stop(&self) {
-        // Older Soft-RoCE never says that it is drained, but it leaves completions in place.
-        let patience = Duration::from_millis(if self.port.device.is_software() { 5 } else { 500 });
+    /// Puts it in the error state, where it takes no more. Returns whether it may have taken anything.
+    pub fn stop(&self) -> bool {
         let error = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..zeroed() };
-        if self.mtu.is_some() && self.modify(error, Mask(0)).is_ok() && !self.watch.await_drained(patience) {
-            tracing::debug!(port = self.port.name, "a queue pair did not report that it was drained");
-        }
+        self.mtu.is_some() && self.modify(error, Mask(0)).is_ok()
     }
 }
 

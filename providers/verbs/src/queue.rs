@@ -16,18 +16,21 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
 };
 
 /// The receive buffers of a queue, whatever the number of its links.
 const RECEIVES: usize = 512;
+/// Those of each link, on a device that cannot share them.
+const OWN_RECEIVES: usize = 32;
 /// A target sends only the answers to atomics.
 const TARGET_DEPTH: usize = 32;
 
 pub struct VerbsQueue {
     // The links are dropped before the receiver.
     links: Slab<Link>,
-    receiver: Receiver,
+    /// `None` if each link has its own.
+    receiver: Option<Receiver>,
     /// By queue pair number.
     link_of: FxHashMap<u32, LinkId>,
     /// The links with work in flight. Only these are polled, so idle peers cost nothing.
@@ -38,7 +41,9 @@ pub struct VerbsQueue {
 }
 
 struct Link {
+    // The sender is dropped before the receiver.
     sender: Sender,
+    receiver: Option<Receiver>,
     /// Our GID and the peer's. The initiator chooses both.
     route: Option<(Gid, Gid)>,
 }
@@ -54,7 +59,7 @@ struct Offer {
 impl VerbsQueue {
     pub fn new(port: &Arc<Port>) -> Result<Self> {
         let channel = Channel::new(&port.device)?;
-        let (receiver, chain) = (Receiver::new(port, &channel, RECEIVES)?, Chain::new(port));
+        let (receiver, chain) = (shared_receiver(port, &channel)?, Chain::new(port));
         let (links, link_of, busy) = Default::default();
         Ok(Self { links, receiver, link_of, busy, chain, channel, port: port.clone() })
     }
@@ -67,6 +72,19 @@ impl VerbsQueue {
             }
         }
     }
+}
+
+fn shared_receiver(port: &Arc<Port>, channel: &Arc<Channel>) -> Result<Option<Receiver>> {
+    port.has_srq().then(|| Receiver::shared(port, channel, RECEIVES)).transpose()
+}
+
+/// The one that the links share, or else each link's.
+fn receivers<'a>(
+    shared: &'a mut Option<Receiver>,
+    links: &'a mut Slab<Link>,
+) -> impl Iterator<Item = &'a mut Receiver> {
+    let own = shared.is_none().then(|| links.iter_mut().filter_map(|(_, link)| link.receiver.as_mut()));
+    shared.iter_mut().chain(own.into_iter().flatten())
 }
 
 /// What takes the receiver's reports.
@@ -89,11 +107,21 @@ impl Queue for VerbsQueue {
             Role::Initiator => (Some(domain::route(port, peer).map_err(unavailable)?), (port.depth(), port.segments())),
             Role::Target => (None, (port.depth().min(TARGET_DEPTH), 1)),
         };
-        // SAFETY: the links are dropped before the receiver.
-        let sender = unsafe { Sender::new(port, &self.channel, &self.receiver, size)? };
+        // Relaxed: only this queue's owner reads it. A failed receiver is useless, and has broken every link.
+        if self.links.is_empty() && self.channel.alarm.wrecked.load(Ordering::Relaxed) {
+            self.receiver = shared_receiver(port, &self.channel)?;
+            self.channel.alarm.wrecked.store(false, Ordering::Relaxed);
+        }
+        let mut own = None;
+        let receiver = match &mut self.receiver {
+            Some(shared) => shared,
+            None => own.insert(Receiver::own(port, &self.channel, OWN_RECEIVES)?),
+        };
+        // SAFETY: the order of the fields; and a link goes early only by `close`.
+        let sender = unsafe { Sender::new(port, &self.channel, receiver, size)? };
         let coordinates = sender.qp.local;
         let bytes = postcard::to_stdvec(&Offer { coordinates, route }).expect("a vector takes any card");
-        let link = LinkId(self.links.insert(Link { sender, route }));
+        let link = LinkId(self.links.insert(Link { sender, receiver: own, route }));
         self.link_of.insert(coordinates.qpn, link);
         Ok((link, Card { bytes, file: None }))
     }
@@ -127,7 +155,12 @@ impl Queue for VerbsQueue {
             events.broken.extend(sender.broken().map(|error| (LinkId(*id), error.clone())));
             sender.is_busy()
         });
-        let received = self.receiver.poll(arrivals(&self.link_of, events));
+        let receivers = receivers(&mut self.receiver, &mut self.links);
+        let received: Option<usize> = receivers.map(|receiver| receiver.poll(arrivals(&self.link_of, events))).sum();
+        if received.is_none() {
+            // Relaxed: as in `open`.
+            self.channel.alarm.wrecked.store(true, Ordering::Relaxed);
+        }
         if self.channel.alarm.take() || received.is_none() {
             self.report_faults(events, received.is_none().then_some("a failed receive queue"));
         }
@@ -137,7 +170,8 @@ impl Queue for VerbsQueue {
     fn arm(&mut self) -> Sleep {
         let quiet = self.channel.reset();
         // With no link nothing can come, and a device that has failed must not keep the owner awake.
-        let quiet = quiet && (self.links.is_empty() || self.receiver.cq.arm());
+        let quiet =
+            quiet && (self.links.is_empty() || receivers(&mut self.receiver, &mut self.links).all(|r| r.cq.arm()));
         let arm = |id: &usize| {
             let sender = &mut self.links[*id].sender;
             sender.broken().is_none() && sender.cq.arm()
@@ -150,10 +184,12 @@ impl Queue for VerbsQueue {
     }
 
     fn close(&mut self, link: LinkId, events: &mut Events) {
-        let sender = self.links.remove(link.0).sender;
+        let Link { sender, receiver: mut own, .. } = self.links.remove(link.0);
+        let receiver = own.as_mut().or(self.receiver.as_mut()).expect("a link has a receiver");
         let qpn = sender.qp.local.qpn;
-        let completions = sender.close(&mut self.receiver, arrivals(&self.link_of, events));
+        let completions = sender.close(receiver, arrivals(&self.link_of, events));
         events.completions.extend(completions);
+        events.broken.retain(|(other, _)| *other != link);
         self.busy.retain(|id| *id != link.0);
         self.link_of.remove(&qpn);
     }

@@ -1,4 +1,4 @@
-//! The receive side that all the queue pairs of one owner share, so that a peer costs no buffers.
+//! The receive side. The queue pairs of one owner share it where the device allows, so that a peer costs no buffers.
 
 use crate::{
     completions::{BATCH, Channel, Cq},
@@ -8,8 +8,15 @@ use crate::{
     port::Port,
 };
 use farside_verbs_core::{Error, Result};
-use rdma_sys::{ibv_post_srq_recv, ibv_recv_wr, ibv_srq, ibv_srq_init_attr, ibv_wc, ibv_wc_opcode, ibv_wc_status};
-use std::{ptr, sync::Arc};
+use rdma_sys::{
+    ibv_post_recv, ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_srq, ibv_srq_init_attr, ibv_wc, ibv_wc_opcode,
+    ibv_wc_status,
+};
+use std::{
+    io,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
 
 /// The longest send. It is one packet on nearly every network, so a link that breaks strands no buffer in mid-message.
 pub const MAX_SEND: usize = 1024;
@@ -23,7 +30,7 @@ pub enum Incoming<'a> {
 
 pub struct Receiver {
     // These are dropped in this order.
-    raw: Owned<ibv_srq>,
+    queue: Queue,
     /// It has an entry for every buffer, so it cannot overrun.
     pub cq: Cq,
     buffers: Key,
@@ -32,35 +39,83 @@ pub struct Receiver {
     free: Vec<u64>,
 }
 
+/// Where buffers are posted.
+enum Queue {
+    Shared(Owned<ibv_srq>),
+    /// To one queue pair, while it is attached.
+    Own(Option<NonNull<ibv_qp>>),
+}
+
+// SAFETY: a queue pair belongs to no thread.
+unsafe impl Send for Queue {}
+
 impl Receiver {
-    /// Posts up to `count` buffers.
-    pub fn new(port: &Arc<Port>, channel: &Arc<Channel>, count: usize) -> Result<Self> {
-        let (device, library) = (&port.device, port.device.library);
-        let count = count.min(device.limits.max_srq_wr.min(device.limits.max_cqe) as usize);
+    /// Up to `count` buffers for one queue pair.
+    pub fn own(port: &Arc<Port>, channel: &Arc<Channel>, count: usize) -> Result<Self> {
+        let count = count.min(port.device.limits.max_qp_wr.min(port.device.limits.max_cqe) as usize);
         let (buffers, cq) = (Key::private(port, count * MAX_SEND)?, Cq::new(channel, count)?);
+        Ok(Self { queue: Queue::Own(None), cq, buffers, count, free: (0..count as u64).collect() })
+    }
+
+    /// Up to `count` buffers for any number of queue pairs.
+    pub fn shared(port: &Arc<Port>, channel: &Arc<Channel>, count: usize) -> Result<Self> {
+        let (device, library) = (&port.device, port.device.library);
+        let mut receiver = Self::own(port, channel, count.min(device.limits.max_srq_wr as usize))?;
         let mut wanted: ibv_srq_init_attr = zeroed();
-        (wanted.attr.max_wr, wanted.attr.max_sge) = (count as u32, 1);
-        // SAFETY: the protection domain is alive, and `buffers` holds it.
-        let raw =
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (receiver.count as u32, 1);
+        // SAFETY: the protection domain is alive, and the buffers hold it.
+        let srq =
             unsafe { Owned::new((library.ibv_create_srq)(device.pd.as_ptr(), &mut wanted), library.ibv_destroy_srq) };
         let action = format_args!("create a receive queue on {}", port.name);
-        let raw = raw.map_err(|cause| memlock::explain(action, 64 * count, cause))?;
-        let mut receiver = Self { raw, cq, buffers, count, free: (0..count as u64).collect() };
+        receiver.queue = Queue::Shared(srq.map_err(|cause| memlock::explain(action, 64 * count, cause))?);
         receiver.refill().map_err(|cause| Error::os(action, cause))?;
         Ok(receiver)
     }
 
-    pub fn as_ptr(&self) -> *mut ibv_srq {
-        self.raw.as_ptr()
+    /// What a queue pair is made with: the shared queue, or null and the depth of its own.
+    pub fn attachment(&self) -> (*mut ibv_srq, u32) {
+        match &self.queue {
+            Queue::Shared(srq) => (srq.as_ptr(), 0),
+            Queue::Own(_) => (ptr::null_mut(), self.count as u32),
+        }
+    }
+
+    /// Starts posting to `qp`, unless this is shared.
+    ///
+    /// # Safety
+    /// `qp` lives until [`Receiver::detach`], or until the last poll.
+    pub unsafe fn attach(&mut self, qp: *mut ibv_qp) -> io::Result<()> {
+        if let Queue::Own(own) = &mut self.queue {
+            *own = NonNull::new(qp);
+        }
+        self.refill()
+    }
+
+    /// Stops posting, unless this is shared.
+    pub fn detach(&mut self) {
+        if let Queue::Own(own) = &mut self.queue {
+            *own = None;
+        }
+    }
+
+    /// Whether it is detached, and has every buffer back.
+    pub fn is_flushed(&self) -> bool {
+        self.free.len() == self.count
     }
 
     /// Posts the free buffers. Any that the device refuses are offered again next time.
-    fn refill(&mut self) -> std::io::Result<()> {
+    fn refill(&mut self) -> io::Result<()> {
         while let Some(&wr_id) = self.free.last() {
             let mut piece = self.buffers.piece(wr_id as usize * MAX_SEND, MAX_SEND);
             let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &mut piece, num_sge: 1 };
-            // SAFETY: the buffer is free, and stays registered for longer than the queue lives.
-            check(unsafe { ibv_post_srq_recv(self.as_ptr(), &mut request, &mut ptr::null_mut()) })?;
+            // SAFETY: the queue is alive. The buffer is free, and stays registered for longer than the queue lives.
+            check(unsafe {
+                match &self.queue {
+                    Queue::Shared(srq) => ibv_post_srq_recv(srq.as_ptr(), &mut request, &mut ptr::null_mut()),
+                    Queue::Own(Some(qp)) => ibv_post_recv(qp.as_ptr(), &mut request, &mut ptr::null_mut()),
+                    Queue::Own(None) => break,
+                }
+            })?;
             self.free.pop();
         }
         Ok(())
@@ -69,18 +124,24 @@ impl Receiver {
     /// Gives some of what has come to `take`, each with its queue pair's number, and returns how many; `None` if the
     /// receive side has failed.
     #[inline]
-    pub fn poll(&mut self, mut take: impl FnMut(u32, Incoming<'_>)) -> Option<usize> {
-        let Self { cq, buffers, free, .. } = self;
-        let count = cq.poll(|completion| {
-            take(completion.qp_num, incoming(buffers, completion));
-            free.push(completion.wr_id);
-        })?;
-        self.refill().ok().map(|()| count)
+    pub fn poll(&mut self, take: impl FnMut(u32, Incoming<'_>)) -> Option<usize> {
+        self.collect(take).filter(|_| self.refill().is_ok())
     }
 
     /// As `poll`, for everything that had come before the call.
     pub fn drain(&mut self, mut take: impl FnMut(u32, Incoming<'_>)) {
-        let _ = (0..self.count.div_ceil(BATCH)).find(|_| self.poll(&mut take) != Some(BATCH));
+        let _ = (0..self.count.div_ceil(BATCH)).find(|_| self.collect(&mut take) != Some(BATCH));
+        // The next poll reports a failure.
+        let _ = self.refill();
+    }
+
+    #[inline]
+    fn collect(&mut self, mut take: impl FnMut(u32, Incoming<'_>)) -> Option<usize> {
+        let Self { cq, buffers, free, .. } = self;
+        cq.poll(|completion| {
+            take(completion.qp_num, incoming(buffers, completion));
+            free.push(completion.wr_id);
+        })
     }
 }
 

@@ -5,11 +5,12 @@
 
 use crate::{
     completions::{BATCH, Channel, Cq},
-    key::{self, Key},
+    key,
     library::{check, name_of, zeroed},
     port::Port,
     qp::Qp,
-    receiver::{Incoming, MAX_SEND, Receiver},
+    receiver::{Incoming, Receiver},
+    staging::Staging,
     transport,
 };
 use farside_verbs_core::{AtomicOp, Completion, Error, Events, Fault, Op, Result, Work};
@@ -17,12 +18,15 @@ use rdma_sys::{
     atomic_t, ibv_post_send, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_status as Status, ibv_wr_opcode,
     rdma_t,
 };
-use std::{ptr, sync::Arc};
+use std::{
+    ptr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// The most requests behind one doorbell.
 const CHAIN: usize = 64;
-/// The slots, of [`MAX_SEND`] bytes each, for sends too long to go inline and for the results of atomics.
-const SLOTS: usize = 64;
+const BROADCOM: u32 = 0x14e4;
 const SIGNALLED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
 
@@ -40,10 +44,7 @@ struct Ledger {
     depth: usize,
     posted: usize,
     retired: usize,
-    /// Made when first needed, since most links never do.
-    slots: Option<Key>,
-    slots_taken: usize,
-    slots_freed: usize,
+    staging: Staging,
     /// Why the link can carry no more.
     broken: Option<Error>,
 }
@@ -51,8 +52,6 @@ struct Ledger {
 #[derive(Clone, Copy, Default)]
 struct Entry {
     id: u64,
-    /// `Ledger::slots_taken`, with this request's own.
-    slots_taken: usize,
     is_atomic: bool,
     /// A write of several packets, some of which may land before one is refused.
     is_divisible: bool,
@@ -78,19 +77,18 @@ impl Sender {
     /// A queue pair for `depth` requests of `segments` pieces each.
     ///
     /// # Safety
-    /// It is dropped before `receiver`.
+    /// It is dropped before `receiver`. A receiver of its own is not polled afterwards, unless by [`Sender::close`].
     pub unsafe fn new(
         port: &Arc<Port>,
         channel: &Arc<Channel>,
-        receiver: &Receiver,
+        receiver: &mut Receiver,
         (depth, segments): (usize, usize),
     ) -> Result<Self> {
         let cq = Cq::new(channel, depth)?;
         // SAFETY: the order of the fields, and the caller's promise.
         let qp = unsafe { Qp::new(port, (&cq, receiver), (depth, segments), &channel.alarm)? };
         let entries = vec![Entry::default(); depth.next_power_of_two()].into();
-        let ledger =
-            Ledger { entries, depth, posted: 0, retired: 0, slots: None, slots_taken: 0, slots_freed: 0, broken: None };
+        let ledger = Ledger { entries, depth, posted: 0, retired: 0, staging: Staging::default(), broken: None };
         Ok(Self { qp, cq, ledger })
     }
 
@@ -106,47 +104,47 @@ impl Sender {
         self.ledger.broken.as_ref()
     }
 
-    /// As [`Queue::post`](farside_verbs_core::Queue::post), with one doorbell.
+    /// As [`Queue::post`](farside_verbs_core::Queue::post). It takes all that the send queue has room for.
     ///
     /// # Safety
-    /// The same, and no work has more segments than the queue pair was made for, or sends more than [`MAX_SEND`].
+    /// The same, and no work has more segments than the queue pair was made for, or sends more than a receive holds.
     pub unsafe fn post(&mut self, chain: &mut Chain, work: &[Work]) -> Result<usize> {
-        let Self { qp, ledger, .. } = self;
-        if let Some(error) = &ledger.broken {
-            return Err(error.clone());
-        }
-        let work = &work[..work.len().min(CHAIN).min(ledger.depth - (ledger.posted - ledger.retired))];
-        chain.pieces.clear();
-        let (first, mut count) = (chain.requests.as_mut_ptr(), 0);
-        for work in work {
-            // SAFETY: `count` is below `CHAIN`, and the caller vouches for the work.
-            unsafe {
-                let request = &mut *first.add(count);
-                if !ledger.build(qp, work, ledger.posted + count, request, &mut chain.pieces)? {
-                    break;
-                }
-                request.next = first.add(count + 1);
+        let (start, room) = (self.ledger.posted, self.ledger.depth - (self.ledger.posted - self.ledger.retired));
+        for work in work[..work.len().min(room)].chunks(CHAIN) {
+            if self.ledger.broken.is_none() {
+                // SAFETY: the caller's promise.
+                self.ledger.broken = unsafe { self.post_chain(chain, work) }.err();
             }
-            count += 1;
         }
-        if count == 0 {
-            return Ok(0);
+        match (self.ledger.posted - start, self.broken()) {
+            (0, Some(error)) => Err(error.clone()),
+            (taken, _) => Ok(taken),
         }
-        let mut refused = first;
-        // SAFETY: the chain is whole, its pieces have not moved, and the caller keeps the memory that they name.
+    }
+
+    /// Posts from 1 to [`CHAIN`] pieces of work with one doorbell.
+    ///
+    /// # Safety
+    /// As [`Sender::post`].
+    unsafe fn post_chain(&mut self, chain: &mut Chain, work: &[Work]) -> Result<()> {
+        let (Self { qp, ledger, .. }, first) = (self, chain.requests.as_mut_ptr());
+        chain.pieces.clear();
+        // SAFETY: there is a request for each piece of work, and the caller vouches for the work. The pieces never
+        // outgrow their vector, so pointers to them hold.
         let outcome = unsafe {
+            for (index, work) in work.iter().enumerate() {
+                let request = &mut *first.add(index);
+                ledger.build(qp, work, ledger.posted + index, request, &mut chain.pieces)?;
+                request.next = first.add(index + 1);
+            }
             // Even if it is not the last that was offered: unsignalled work holds its place until a completion follows.
-            let last = &mut *first.add(count - 1);
+            let last = &mut *first.add(work.len() - 1);
             (last.next, last.send_flags) = (ptr::null_mut(), last.send_flags | SIGNALLED);
-            check(ibv_post_send(qp.as_ptr(), first, &mut refused))
+            check(ibv_post_send(qp.as_ptr(), first, &mut ptr::null_mut()))
         };
-        if let Err(cause) = outcome {
-            // A failed doorbell names no request, and any may be live. Closing the link accounts for them all.
-            let error = transport(format!("{} refused work: {cause}", qp.port.name));
-            ledger.broken = Some(error);
-        }
-        ledger.posted += count;
-        Ok(count)
+        // After a failure some may be live, so all count as taken. Closing the link accounts for them.
+        ledger.posted += work.len();
+        outcome.map_err(|cause| transport(format!("{} refused work: {cause}", qp.port.name)))
     }
 
     /// Reports some of the work that has ended, and returns how many completions it took.
@@ -164,7 +162,10 @@ impl Sender {
     pub fn close(mut self, receiver: &mut Receiver, mut take: impl FnMut(u32, Incoming<'_>)) -> Vec<Completion> {
         let mut events = Events::default();
         if self.qp.port.device.check_process().is_ok() {
-            self.qp.stop();
+            receiver.detach();
+            if self.qp.stop() {
+                self.await_receives(receiver, &mut take);
+            }
             while self.poll(&mut events) == BATCH {}
             receiver.drain(&mut take);
             // Soft-RoCE may finish one more packet, up to the moment that the queue pair is destroyed.
@@ -173,10 +174,27 @@ impl Sender {
         }
         events.completions
     }
+
+    /// Waits until every receive that the stopped queue pair took has its completion. Destroying it any sooner would
+    /// lose them, and on most devices destroying it also removes its completions.
+    fn await_receives(&self, receiver: &mut Receiver, mut take: impl FnMut(u32, Incoming<'_>)) {
+        let (qp, start) = (&self.qp, Instant::now());
+        while !receiver.is_flushed() && !qp.watch.await_drained(Duration::from_micros(100)) {
+            // Older Soft-RoCE never says that it is drained, and bnxt_re does not if it has reported a fault instead.
+            let may_be_silent = qp.port.device.is_software() || qp.watch.fault.get().is_some();
+            if start.elapsed() > Duration::from_millis(if may_be_silent { 20 } else { 500 }) {
+                if !may_be_silent {
+                    tracing::warn!(port = qp.port.name, "a queue pair did not report that it was drained");
+                }
+                return;
+            }
+            receiver.poll(&mut take);
+        }
+    }
 }
 
 impl Ledger {
-    /// Fills in `request`, the one with that `number`. Returns false if it must wait for a slot.
+    /// Fills in `request`, the one with that `number`.
     ///
     /// # Safety
     /// As [`Sender::post`]. `pieces` has room for the work's segments.
@@ -188,7 +206,7 @@ impl Ledger {
         number: usize,
         request: &mut ibv_send_wr,
         pieces: &mut Vec<ibv_sge>,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         // SAFETY: the caller's promise. The key is asked for only of work that is not a send.
         let (segments, rkey) = unsafe { (work.segments(), || work.remote().key as u32) };
         let (start, remote_addr) = (pieces.len(), segments[0].remote);
@@ -219,7 +237,7 @@ impl Ledger {
                 ibv_wr_opcode::IBV_WR_SEND
             }
             Op::Send { .. } => {
-                let Some((slots, offset)) = self.take_slot(&qp.port)? else { return Ok(false) };
+                let (slots, offset) = self.staging.take(&qp.port, number)?;
                 let source = ptr::with_exposed_provenance(segments[0].local);
                 // SAFETY: a send's bytes are valid, and do not change.
                 slots.memory.write(offset, unsafe { std::slice::from_raw_parts(source, work.bytes) })?;
@@ -227,7 +245,7 @@ impl Ledger {
                 ibv_wr_opcode::IBV_WR_SEND
             }
             Op::Atomic(atomic) => {
-                let Some((slots, offset)) = self.take_slot(&qp.port)? else { return Ok(false) };
+                let (slots, offset) = self.staging.take(&qp.port, number)?;
                 pieces.push(slots.piece(offset, size_of::<u64>()));
                 // Its value needs a completion of its own.
                 (flags, entry.is_atomic) = (SIGNALLED, true);
@@ -248,27 +266,14 @@ impl Ledger {
         (request.wr_id, request.send_flags) = (number as u64, flags);
         (request.sg_list, request.num_sge) = (pieces.as_mut_ptr().wrapping_add(start), (pieces.len() - start) as i32);
         let mask = self.entries.len() - 1;
-        self.entries[number & mask] = Entry { slots_taken: self.slots_taken, ..entry };
-        Ok(true)
-    }
-
-    /// The slots, and the offset of the next, unless all are in use.
-    fn take_slot(&mut self, port: &Arc<Port>) -> Result<Option<(&Key, usize)>> {
-        if self.slots_taken - self.slots_freed == SLOTS {
-            return Ok(None);
-        }
-        let slots = match &mut self.slots {
-            Some(slots) => slots,
-            none => none.insert(Key::private(port, SLOTS * MAX_SEND)?),
-        };
-        self.slots_taken += 1;
-        Ok(Some((slots, (self.slots_taken - 1) % SLOTS * MAX_SEND)))
+        self.entries[number & mask] = entry;
+        Ok(())
     }
 
     #[inline]
     fn complete(&mut self, port: &Port, completion: &ibv_wc, events: &mut Events) {
         // All that follows a failure is flushed, and closing the link accounts for it.
-        if self.broken.is_some() {
+        if self.broken.is_some() && completion.status != Status::IBV_WC_SUCCESS {
             return;
         }
         let number = completion.wr_id as usize;
@@ -277,18 +282,20 @@ impl Ledger {
             return self.fail(port, entry, completion, events);
         }
         let mut old = [0; 8];
-        if let Some(slots) = self.slots.as_ref().filter(|_| entry.is_atomic) {
-            let offset = (entry.slots_taken - 1) % SLOTS * MAX_SEND;
+        if let Some((slots, offset)) = self.staging.release(number).filter(|_| entry.is_atomic) {
             slots.memory.read(offset, &mut old).expect("a slot is within its memory");
         }
-        (self.retired, self.slots_freed) = (number + 1, entry.slots_taken);
+        self.retired = number + 1;
         events.complete(entry.id, Ok(u64::from_ne_bytes(old)));
     }
 
     #[cold]
     fn fail(&mut self, port: &Port, entry: Entry, completion: &ibv_wc, events: &mut Events) {
         let why = name_of(port.device.library.ibv_wc_status_str, completion.status);
+        // bnxt_re blames the oldest request for a later one's error. The next link learns which keys are stale.
+        let unsure = port.device.limits.vendor_id == BROADCOM && self.posted - self.retired > 1;
         let fault = match completion.status {
+            Status::IBV_WC_REM_ACCESS_ERR if unsure => Fault::Flushed,
             Status::IBV_WC_REM_ACCESS_ERR if entry.is_divisible => Fault::Revoked,
             Status::IBV_WC_REM_ACCESS_ERR => Fault::Refused,
             Status::IBV_WC_LOC_LEN_ERR
@@ -302,7 +309,7 @@ impl Ledger {
             events.complete(entry.id, Err(fault));
         }
         let remedy = match completion.status {
-            Status::IBV_WC_RETRY_EXC_ERR => "; the peer's port does not answer, so check the network between them",
+            Status::IBV_WC_RETRY_EXC_ERR => "; check the network, or name ports that are joined with `verbs:DEVICE`",
             _ => "",
         };
         let (name, vendor) = (&port.name, completion.vendor_err);
