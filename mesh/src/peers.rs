@@ -3,7 +3,7 @@
 use crate::Router;
 use farside_fabric_ctx::Peer;
 use farside_verbs_core::{EngineId, Result, sync::lock};
-use farside_wire::{Address, Session, Switchboard};
+use farside_wire::{Address, Birth, Session, Switchboard};
 use std::{
     collections::HashMap,
     sync::{
@@ -19,6 +19,8 @@ pub struct Peers(Mutex<HashMap<EngineId, Arc<Dialled>>>);
 struct Dialled {
     address: Address,
     peer: Arc<Peer>,
+    /// A forked child may find `holds` locked for ever.
+    birth: Birth,
     /// How many holds are unreleased; `None` once the last has asked to close.
     holds: Mutex<Option<usize>>,
 }
@@ -43,7 +45,7 @@ impl Peers {
         let session = switchboard.connect(&address)?;
         let peer = router.route(&session).inspect_err(|error| session.close(error.clone()))?;
         tracing::info!(peer = session.label(), path = %router.path(&peer), "connected");
-        let dialled = Arc::new(Dialled { address, peer, holds: Mutex::new(Some(1)) });
+        let dialled = Arc::new(Dialled { address, peer, birth: Birth::now(), holds: Mutex::new(Some(1)) });
         lock(&self.0).insert(dialled.address.engine, dialled.clone());
         if !session.is_up() {
             self.forget(&session);
@@ -78,7 +80,7 @@ impl Hold {
     }
 
     fn release(&self, closing: bool) -> bool {
-        if self.released.swap(true, Relaxed) {
+        if self.dialled.birth.is_inherited() || self.released.swap(true, Relaxed) {
             return false;
         }
         let mut holds = lock(&self.dialled.holds);

@@ -3,7 +3,7 @@
 use crate::cost;
 use farside_fabric_ctx::{Shared, Watched};
 use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
-use farside_wire::{Session, engine_closed};
+use farside_wire::{Birth, Session, engine_closed};
 use rustc_hash::FxHashMap;
 use std::{
     collections::{VecDeque, hash_map::Entry},
@@ -57,6 +57,8 @@ pub struct Counter {
     id: u32,
     expected: u64,
     progress: Arc<Watched<Progress>>,
+    /// A forked child may find the locks held for ever.
+    birth: Birth,
 }
 
 impl Counters {
@@ -86,7 +88,7 @@ impl Counters {
         table.slots.extend((missing > 0).then(|| (id, Slot::Awaited(progress.clone()))));
         drop(table);
         creditor.inspect(|session| session.consume(cost(ARRIVAL)));
-        Ok(Counter { counters: self.clone(), id, expected, progress })
+        Ok(Counter { counters: self.clone(), id, expected, progress, birth: Birth::now() })
     }
 
     pub(crate) fn arrive(&self, id: u32, session: &Arc<Session>) {
@@ -131,8 +133,11 @@ impl Counters {
 }
 
 impl Counter {
-    /// How many of its arrivals have come.
+    /// How many of its arrivals have come; 0 in a forked child.
     pub fn arrived(&self) -> u64 {
+        if self.birth.is_inherited() {
+            return 0;
+        }
         self.expected - self.progress.with(|progress| progress.missing)
     }
 
@@ -152,6 +157,9 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            return;
+        }
         let Table { slots, abandoned, .. } = &mut *lock(&self.counters.0);
         if !matches!(slots.get(&self.id), Some(Slot::Awaited(progress)) if Arc::ptr_eq(progress, &self.progress)) {
             return;
