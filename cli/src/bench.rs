@@ -67,7 +67,7 @@ pub fn run(options: &Options, relaunch: impl FnOnce() -> io::Result<Command>) ->
 /// The size of each side's region, given that each has `room` bytes of memory to spare.
 fn region_size(options: &Options, custom: Option<Shape>, room: usize) -> Result<usize> {
     let least = custom.map_or(MIN_REGION, |shape| shape.bytes().max(MIN_REGION));
-    let comfortable = 1 << (room / 2).max(1).ilog2();
+    let comfortable = 1 << (room / 4).max(1).ilog2();
     let region = options.region.unwrap_or(REGION.min(comfortable).max(least));
     let size = crate::units::size;
     ensure!(region >= least, "a region of {} is too small; use --region {least} or more", size(region));

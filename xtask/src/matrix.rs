@@ -11,7 +11,7 @@ pub use needs::Need;
 use report::Outcome;
 use rows::Row;
 use runner::Runner;
-use std::{env, process::ExitCode};
+use std::{collections::BTreeMap, env, iter, num::NonZero, process::ExitCode, sync::Mutex, thread};
 pub use step::Step;
 
 #[derive(clap::Args)]
@@ -19,6 +19,9 @@ pub struct Options {
     /// First install what the rows need: Debian packages, libfabric 2.6 and the Soft-RoCE guest
     #[arg(long)]
     install: bool,
+    /// How many rows to run at once
+    #[arg(long, short, default_value = "1", value_name = "COUNT")]
+    jobs: NonZero<usize>,
     /// List the rows, and run nothing
     #[arg(long)]
     list: bool,
@@ -37,15 +40,21 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         needs::install(&rows.iter().flat_map(|row| row.needs.iter().copied()).collect())?;
     }
     let may_skip = !env::var("CI").is_ok_and(|ci| ci.eq_ignore_ascii_case("true") || ci == "1");
-    let (mut runner, mut outcomes) = (Runner::new()?, Vec::new());
-    for (index, row) in rows.iter().enumerate() {
+    let (runner, queue) = (Runner::new()?, Mutex::new(rows.iter().enumerate()));
+    let run_row = |(index, row): (usize, &Row)| {
         println!("[{}/{}] {}: {}", index + 1, rows.len(), row.name, row.about);
         let outcome = match row.needs.iter().find_map(|need| need.missing()) {
-            Some(reason) => Outcome::not_run(&row.name, &reason, may_skip),
-            None => runner.run(row)?,
+            Some(reason) => Ok(Outcome::not_run(&row.name, &reason, may_skip)),
+            None => runner.run(row),
         };
-        outcomes.push(outcome);
-    }
+        (index, outcome)
+    };
+    let work = || iter::from_fn(|| queue.lock().ok()?.next()).map(run_row).collect::<Vec<_>>();
+    let outcomes: BTreeMap<_, _> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..options.jobs.get().min(rows.len())).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("a worker does not panic")).collect()
+    });
+    let outcomes = outcomes.into_values().collect::<Result<Vec<_>>>()?;
     print!("\n{}", report::table(&outcomes));
     Ok(if outcomes.iter().any(Outcome::has_failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

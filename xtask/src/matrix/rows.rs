@@ -44,6 +44,10 @@ fn needs_rdma(target: &str) -> bool {
     target.starts_with("verbs")
 }
 
+fn small(settings: Step) -> Step {
+    settings.env("FARSIDE_TEST_SMALL", "1")
+}
+
 pub fn all() -> Result<Vec<Row>> {
     let mut rows = vec![
         Row::new("lint-format", "rustfmt").command("cargo fmt --all --check"),
@@ -90,18 +94,17 @@ pub fn all() -> Result<Vec<Row>> {
     for (version, library, need, settings) in libraries {
         rows.extend(OFI_PROVIDERS.map(|(name, provider)| {
             let spec = format!("ofi:{provider}");
-            Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}")).needs(need).provider(
-                &spec,
-                &spec,
-                settings.clone(),
-            )
+            // Full size on one provider of each library is all that CI has time for.
+            let settings = if name == "tcp" { settings.clone() } else { small(settings.clone()) };
+            Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}"))
+                .needs(need)
+                .provider(&spec, &spec, settings)
         }));
     }
 
     let in_guest = !needs::has_rdma_device();
     let (place, [near, far], settings) = if in_guest {
-        let small = Step::new("").env("FARSIDE_TEST_SMALL", "1");
-        ("in the Soft-RoCE guest", ["verbs:rxe1", "verbs:rxe0"], small)
+        ("in the Soft-RoCE guest", ["verbs:rxe1", "verbs:rxe0"], small(Step::new("")))
     } else {
         ("on this machine's RDMA device", ["verbs", "verbs"], Step::new(""))
     };

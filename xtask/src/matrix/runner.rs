@@ -12,6 +12,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::PathBuf,
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -24,8 +25,8 @@ pub struct Runner {
     logs: PathBuf,
     /// Cargo's arguments for every package and feature that this machine can build.
     scope: &'static str,
-    /// `None` until a row needs the build; an error if it failed.
-    built: Option<Result<Vec<Artifact>, String>>,
+    /// Empty until a row needs the build; an error if it failed.
+    built: OnceLock<Result<Vec<Artifact>, String>>,
 }
 
 impl Runner {
@@ -36,11 +37,11 @@ impl Runner {
             None => "--workspace --all-features",
             Some(_) => "--workspace --exclude farside-verbs --features farside-cli/ofi",
         };
-        Ok(Self { logs, scope, built: None })
+        Ok(Self { logs, scope, built: OnceLock::new() })
     }
 
     /// Runs every check, whether or not an earlier one failed.
-    pub fn run(&mut self, row: &Row) -> Result<Outcome> {
+    pub fn run(&self, row: &Row) -> Result<Outcome> {
         let (mut outcome, path) = (Outcome::new(&row.name), self.logs.join(format!("{}.log", row.name)));
         let mut log = File::create(&path).with_context(|| format!("cannot create {path:?}"))?;
         for check in &row.checks {
@@ -67,7 +68,7 @@ impl Runner {
         Ok(outcome.finish())
     }
 
-    fn steps(&mut self, check: &Check) -> Result<Vec<Step>> {
+    fn steps(&self, check: &Check) -> Result<Vec<Step>> {
         Ok(match check {
             Check::Command(step) => vec![step.clone()],
             Check::Cargo(command, step) => {
@@ -90,13 +91,13 @@ impl Runner {
         })
     }
 
-    fn program(&mut self, name: &str) -> Result<PathBuf> {
+    fn program(&self, name: &str) -> Result<PathBuf> {
         let found = self.built()?.iter().find(|program| !program.is_test() && program.name() == name);
         Ok(found.with_context(|| format!("cargo built no program called {name}"))?.executable.clone())
     }
 
     /// The tests, examples and commands, which are built once for all rows.
-    fn built(&mut self) -> Result<&[Artifact]> {
+    fn built(&self) -> Result<&[Artifact]> {
         let step =
             Step::new(&format!("cargo test --quiet --no-run {} --message-format json-render-diagnostics", self.scope));
         let build = || {
@@ -107,7 +108,7 @@ impl Runner {
             let programs = output.status.success().then(|| Artifact::all_in(&String::from_utf8_lossy(&output.stdout)));
             programs.ok_or_else(|| format!("the build {}", step.explain(output.status)))
         };
-        self.built.get_or_insert_with(build).as_deref().map_err(|why| anyhow::Error::msg(why.clone()))
+        self.built.get_or_init(build).as_deref().map_err(|why| anyhow::Error::msg(why.clone()))
     }
 }
 
