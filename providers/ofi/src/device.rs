@@ -50,7 +50,7 @@ pub struct DeviceCard {
     /// With its layers.
     provider: String,
     /// What else both ends must agree on.
-    protocol: (u32, u32, bool),
+    protocol: (u32, u32, bool, bool),
     /// Under rxm, the size of its buffers, on which both ends must agree too.
     buffer: Option<usize>,
     release: (u32, u32),
@@ -78,7 +78,12 @@ impl Ofi {
             process: shm::process(),
             buffer: provider.ends_with("rxm").then_some(info.tx().inject_size),
             provider,
-            protocol: (info.ep().protocol, info.ep().protocol_version, info.counts_writes()),
+            protocol: (
+                info.ep().protocol,
+                info.ep().protocol_version,
+                info.counts_writes(),
+                info.fabric_name() == "efa-direct",
+            ),
             release: library::release(),
             listens: listen.is_some(),
         };
@@ -92,6 +97,8 @@ impl Ofi {
 fn caps(label: &str, info: &Info) -> Caps {
     let (tx, provider) = (info.tx(), info.provider());
     let (segments, max_message) = (tx.iov_limit.clamp(1, MAX_SEGMENTS), info.ep().max_msg_size.min(1 << 30));
+    // efa-direct reports the limit of its sends.
+    let segments = if info.fabric_name() == "efa-direct" { 1 } else { segments };
     let (chunk, window) = if provider == shm::PROVIDER { (256 << 10, 2 << 20) } else { (1 << 20, 8 << 20) };
     Caps {
         provider: label.into(),
@@ -207,6 +214,7 @@ impl Domain for Ofi {
         let details = [
             ("libfabric", library::version()),
             ("libfabric provider", info.provider()),
+            ("fabric", info.fabric_name()),
             ("memory modes", if modes.is_empty() { "none".into() } else { modes.join(" ") }),
             ("endpoints", if caps.max_queues > 1 { "normal and scalable" } else { "normal" }.into()),
             ("delivery", delivery.into()),

@@ -83,8 +83,7 @@ impl Endpoint {
         let av = Fid::open("open an address vector", |out| unsafe {
             call!(domain => ops.av_open(domain, &mut attributes, out, null_mut()))
         })?;
-        let create = || Self::create(&realm, &info, contexts);
-        let handle = if device.is_shm() { library::keeping_signals(create) } else { create() }?;
+        let handle = library::keeping_signals(|| Self::create(&realm, &info, contexts))?;
         let (regions, tenants) = (Mutex::default(), Mutex::new((0..contexts).map(|_| None).collect()));
         let mut parts = Parts { handle, contexts: Vec::new(), regions, av, realm, context_bits, tenants };
         let handle = parts.handle.as_ptr();
@@ -171,15 +170,14 @@ impl Parts {
         Some(tenant)
     }
 
-    /// Closes the endpoint, after the contexts that keep it open.
+    /// Closes the endpoint, after the contexts and bound regions that keep it open.
     fn stop(&mut self) -> Result<()> {
         self.contexts.iter_mut().try_for_each(Context::detach)?;
-        self.handle.close().or_else(|_| {
-            // The manual has an endpoint close before the regions bound to it, and some providers want the reverse.
+        if self.realm.info.needs(FI_MR_ENDPOINT) {
             lock(&self.regions).clear();
             self.contexts.iter_mut().for_each(Context::deregister);
-            self.handle.close()
-        })
+        }
+        self.handle.close()
     }
 }
 

@@ -54,12 +54,16 @@ impl<T> Fid<T> {
         })
     }
 
-    /// Closes it, unless that is done. After a success nothing else may be called.
+    /// Closes it, unless that is done. Afterwards nothing else may be called.
     pub fn close(&mut self) -> Result<()> {
         if !self.0.is_null() {
             // SAFETY: it is open, and the exclusive borrow shows that no call is under way.
-            check("close an object", unsafe { call!(self.fid() => ops.close(self.fid())) })?;
-            self.0 = null_mut();
+            let status = unsafe { call!(self.fid() => ops.close(self.fid())) };
+            // Only this failure is known to leave it open.
+            if status != -libc::EBUSY {
+                self.0 = null_mut();
+            }
+            return check("close an object", status);
         }
         Ok(())
     }
@@ -116,7 +120,9 @@ impl Mr {
     ) -> Result<Self> {
         let (info, domain) = (&realm.info, realm.domain.as_ptr());
         let unused_bits = 64 - 8 * info.domain().mr_key_size.clamp(1, 8);
-        let keys = (0..64).map(|_| farside_wire::random().map(|bytes| u64::from_ne_bytes(bytes) >> unused_bits));
+        // The top bit keeps clear of small keys, which cxi treats specially.
+        let keys =
+            (0..64).map(|_| farside_wire::random().map(|bytes| (u64::from_ne_bytes(bytes) | 1 << 63) >> unused_bits));
         let (mut object, mut status) = (null_mut(), 0);
         for key in keys {
             let start = ptr::with_exposed_provenance(address);

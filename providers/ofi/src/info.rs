@@ -51,6 +51,8 @@ impl Query {
             |text: &Option<String>| text.as_deref().map(CString::new).transpose().or(Err(Error::invalid("a NUL")));
         let (provider, device, source) = (text(&self.provider)?, text(&self.device)?, text(&self.source)?);
         let library = library::get();
+        // Below 1.18, whose structures are the same, EFA may leave its device's RDMA unused: see fi_efa(7).
+        let version = API_VERSION + u32::from(self.provider.as_deref() == Some("efa") && library::release() >= (1, 18));
         // SAFETY: a null argument asks for zeroed hints, with every attribute structure in place.
         let hints = NonNull::new(unsafe { (library.fi_dupinfo)(ptr::null()) });
         let hints = List(hints.ok_or_else(|| failure("allocate hints", libc::ENOMEM))?.as_ptr());
@@ -62,7 +64,7 @@ impl Query {
             (*(*hints.0).domain_attr).name = copy(device);
             self.fill(&mut *hints.0);
             let (node, flags) = source.as_ref().map_or((ptr::null(), 0), |source| (source.as_ptr(), FI_SOURCE));
-            (library.fi_getinfo)(API_VERSION, node, ptr::null(), flags, hints.0, &mut list.0)
+            (library.fi_getinfo)(version, node, ptr::null(), flags, hints.0, &mut list.0)
         };
         check("find a provider", status)?;
         let list = Arc::new(list);
@@ -90,10 +92,16 @@ impl Query {
             hints.caps |= FI_NAMED_RX_CTX;
             (ep.tx_ctx_cnt, ep.rx_ctx_cnt) = (self.contexts, self.contexts);
         }
-        if self.provider.as_deref() == Some(shm::PROVIDER) {
+        match self.provider.as_deref() {
             // See the `shm` module. `FI_MR_HMEM` asks nothing of host memory.
-            hints.caps |= FI_HMEM;
-            domain.mr_mode |= FI_MR_HMEM as i32;
+            Some(shm::PROVIDER) => {
+                (hints.caps, domain.mr_mode) = (hints.caps | FI_HMEM, domain.mr_mode | FI_MR_HMEM as i32)
+            }
+            // Otherwise it opens a shm endpoint beneath each of its own.
+            Some("efa") => hints.caps |= FI_REMOTE_COMM,
+            // By default a key that it picks itself goes on working after its region has closed: see fi_cxi(7).
+            Some("cxi") => domain.mr_mode &= !(FI_MR_PROV_KEY as i32),
+            _ => {}
         }
     }
 }

@@ -42,8 +42,10 @@ pub fn open(Wanted { choice, listen }: Wanted<'_>) -> Result<Domains> {
             open_provider(name, None, listen)
         }
         Choice::Named(None | Some("")) => {
-            library::load(NETWORKS)?;
-            NETWORKS.iter().find_map(|name| open_provider(name, None, listen).ok()).ok_or_else(|| missing("a network"))
+            let fabric = fabric_in_sysfs();
+            let names = if fabric.is_some() { fabric.as_slice() } else { NETWORKS };
+            library::load(names)?;
+            names.iter().find_map(|name| open_provider(name, None, listen).ok()).ok_or_else(|| missing("a network"))
         }
         Choice::Named(Some(text)) => {
             let (name, device) = parse(text)?;

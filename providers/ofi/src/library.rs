@@ -18,6 +18,8 @@ static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 /// endpoint for a thousand peers: 17 to 85 MiB, and a completion queue that Soft-RoCE refuses. Ours have one peer.
 const DEFAULTS: &[(&[&str], &str, &str)] = &[
     (&["tcp"], "FI_TCP_MAX_RX_SIZE", "256"),
+    // A cached registration would keep its key alive after a revocation.
+    (&["verbs"], "FI_MR_CACHE_MAX_COUNT", "0"),
     (&["verbs", "rxm"], "FI_UNIVERSE_SIZE", "16"),
     (&["verbs", "rxm"], "FI_OFI_RXM_BUFFER_SIZE", "4096"),
     (&["verbs", "rxm"], "FI_OFI_RXM_MSG_RX_SIZE", "128"),

@@ -12,16 +12,16 @@ mod outgoing;
 use crate::{
     device::Device,
     endpoint::{Endpoint, Tenant},
-    port::{BATCH, BUFFERS, Done, Port},
+    port::{BATCH, BUFFERS, Done, Port, SLOTS},
     shm::Turn,
 };
 use farside_ofi_sys::fi_addr_t;
 use farside_verbs_core::{Error, ErrorKind, Events, LinkId, Result, Role, Work};
 pub use frame::MAX_SEND;
-use frame::{Body, Header, Item, Sequencer};
+use frame::{Body, Header, Item, Sequencer, Token};
 use greeting::Greeting;
 use loans::Holds;
-use outgoing::Outgoing;
+use outgoing::{Line, Outgoing};
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -59,7 +59,8 @@ pub struct Link {
 struct State {
     id: LinkId,
     device: Arc<Device>,
-    peer: Option<fi_addr_t>,
+    token: Token,
+    peer: Option<(fi_addr_t, Token)>,
     /// The receive buffers that the provider lacks.
     unposted: Vec<usize>,
     /// Something has come from the peer.
@@ -81,6 +82,7 @@ impl Link {
         let state = State {
             id,
             device: device.clone(),
+            token: farside_wire::random()?,
             peer: None,
             unposted: (0..BUFFERS).collect(),
             heard: false,
@@ -89,7 +91,7 @@ impl Link {
             holds: Holds::new(&endpoint),
         };
         let told = (role == Role::Target).then(Instant::now);
-        let greeting = Greeting::start(role, &tenant, id.0, &endpoint.name, context)?;
+        let greeting = Greeting::start(role, &tenant, id.0, (&endpoint.name, context as u8, state.token))?;
         Ok(Self { watched: endpoint.admit(context, tenant, id.0)?, endpoint, context, stirs: 0, told, greeting, state })
     }
 
@@ -120,8 +122,8 @@ impl Link {
     fn try_advance(&mut self, events: &mut Events) -> Result<bool> {
         let (state, greeted) = (&mut self.state, self.greeting.advance()?);
         let moved = self.endpoint.enter(self.context, |port| {
-            if let (None, Some((name, context))) = (state.peer, self.greeting.peer()) {
-                state.peer = Some(port.resolve(name, context)?);
+            if let (None, Some((name, context, token))) = (state.peer, self.greeting.peer()) {
+                state.peer = Some((port.resolve(name, context)?, token));
             }
             let heard = state.heard;
             let moved = state.advance(port, events)?;
@@ -142,8 +144,9 @@ impl Link {
     pub fn close(mut self, events: &mut Events) {
         let state = &mut self.state;
         if !state.outgoing.is_quiet() {
-            // A failure only ends the search.
-            let _ = self.endpoint.enter(self.context, |port| state.reap(port, LAST_TRIES, events));
+            // Good news may lie behind the failure of any operation.
+            let mut search = || self.endpoint.enter(self.context, |port| state.reap(port, LAST_TRIES, events));
+            (0..SLOTS).any(|_| search().is_ok() || !self.endpoint.is_open());
             let _ = state.outgoing.acknowledged(self.endpoint.turn.as_ref().map_or(0, Turn::acknowledged), events);
             state.outgoing.settle(events);
         }
@@ -205,8 +208,8 @@ impl State {
     }
 
     fn transmit(&mut self, port: &Port<'_>, events: &mut Events) -> Result<bool> {
-        let Some(peer) = self.peer else { return Ok(false) };
-        self.outgoing.transmit(port, peer, self.incoming.count(), &mut self.holds, events)
+        let Some((peer, to)) = self.peer else { return Ok(false) };
+        self.outgoing.transmit(Line { port, peer, to, acknowledged: self.incoming.count() }, &mut self.holds, events)
     }
 
     fn complete(&mut self, port: &Port<'_>, done: Done, events: &mut Events) -> Result<()> {
@@ -215,10 +218,13 @@ impl State {
             Done::Transferred(number) => return self.outgoing.step(number, events),
             Done::Landed(data) => self.incoming.write(data),
             Done::Received(buffer, len) => {
-                self.heard = true;
                 self.unposted.push(buffer);
                 // SAFETY: it is not posted again before `replenish`.
-                let (header, payload) = Header::parse(unsafe { port.received(buffer, len) })?;
+                let message = Header::parse(unsafe { port.received(buffer, len) });
+                let Some((header, payload)) = message.filter(|(header, _)| header.to == self.token) else {
+                    return Ok(());
+                };
+                self.heard = true;
                 self.outgoing.acknowledged(header.acknowledged, events)?;
                 let Some((number, body)) = header.body else { return Ok(()) };
                 (number, Item::Message(body, payload.into()))

@@ -9,7 +9,7 @@ use farside_ofi_sys::*;
 use farside_verbs_core::{Error, ErrorKind, Memory, Result, Segment, sync::lock};
 use std::{
     collections::hash_map::Entry,
-    ffi::{c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     mem::MaybeUninit,
     os::fd::{BorrowedFd, RawFd},
     ptr::{self, null_mut},
@@ -28,7 +28,8 @@ pub const BATCH: usize = 128;
 
 /// The scratch space that `FI_CONTEXT2` gives the provider with each operation.
 const SCRATCH: usize = 64;
-const SLOTS: usize = 2 * BUFFERS + DEPTH;
+/// The most operations that the provider has at once.
+pub const SLOTS: usize = 2 * BUFFERS + DEPTH;
 
 pub struct Context {
     /// The transmit and receive sides, in a scalable endpoint.
@@ -46,8 +47,8 @@ impl Context {
     pub fn new(realm: &Realm) -> Result<Self> {
         let (domain, fabric) = (realm.domain.as_ptr(), realm.fabric.as_ptr());
         let mut attributes = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
-        // SAFETY: the fabric is open.
         let open_set = || {
+// SAFETY: the fabric is open.
             Fid::open("open a wait set", |out| unsafe { call!(fabric => ops.wait_open(fabric, &mut attributes, out)) })
         };
         let set = (realm.info.provider() == "net").then(open_set).transpose()?;
@@ -61,13 +62,17 @@ impl Context {
                 call!(domain => ops.cq_open(domain, &mut attributes, out, null_mut()))
             })
         };
-        let waitable = open(if set.is_some() { FI_WAIT_SET } else { FI_WAIT_FD }).and_then(|cq| {
-            let mut fd: RawFd = -1;
-            // SAFETY: the queue is open, and its wait object is an `int`.
-            let status = unsafe { call!(cq.fid() => ops.control(cq.fid(), FI_GETWAIT as _, (&raw mut fd).cast())) };
-            check("get a wait object", status).map(|()| (cq, Some(fd)))
-        });
-        let (cq, wait) = waitable.or_else(|_| open(FI_WAIT_NONE).map(|cq| (cq, None)))?;
+        let waitable = || {
+            open(if set.is_some() { FI_WAIT_SET } else { FI_WAIT_FD }).and_then(|cq| {
+                let mut fd: RawFd = -1;
+                // SAFETY: the queue is open, and its wait object is an `int`.
+                let status = unsafe { call!(cq.fid() => ops.control(cq.fid(), FI_GETWAIT as _, (&raw mut fd).cast())) };
+                check("get a wait object", status).map(|()| (cq, Some(fd)))
+            })
+        };
+        // On the `efa` fabric, `fi_trywait` does not arm the device again.
+        let waitable = (realm.info.fabric_name() != "efa").then(waitable).and_then(Result::ok);
+        let (cq, wait) = waitable.map_or_else(|| open(FI_WAIT_NONE).map(|cq| (cq, None)), Ok)?;
         let arena = Memory::private(2 * BUFFERS * BUFFER_BYTES + SLOTS * SCRATCH)?;
         Ok(Self { sides: Vec::new(), cq, set, wait, mr: None, arena })
     }
@@ -280,10 +285,7 @@ impl<'a> Port<'a> {
         // SAFETY: the queue is open, and has this format.
         let count = unsafe { call!(cq => ops.read(cq, entries.as_mut_ptr().cast(), BATCH)) };
         if count == -(FI_EAVAIL as isize) {
-            let mut entry = fi_cq_err_entry::default();
-            // SAFETY: the queue is open, and writes the entry of the version that we asked for.
-            unsafe { call!(cq => ops.readerr(cq, &mut entry, 0)) };
-            return Err(failure("finish an operation", entry.err));
+            return self.read_error().map(|()| 0);
         }
         if count == -libc::EINTR as isize || !taken("read completions", count)? {
             return Ok(0);
@@ -303,6 +305,23 @@ impl<'a> Port<'a> {
         Ok(count as usize)
     }
 
+    /// Takes the error entry that waits, if one still does.
+    #[cold]
+    fn read_error(&self) -> Result<()> {
+        let (cq, mut entry, mut text) = (self.context.cq.as_ptr(), fi_cq_err_entry::default(), [0; 256]);
+        // SAFETY: the queue is open, and writes the entry of the version that we asked for. It lends the entry's data
+        // until the next read, and returns a string or null, which is in `text` or its own.
+        let detail = unsafe {
+            if !taken("read an error", call!(cq => ops.readerr(cq, &mut entry, 0)))? {
+                return Ok(());
+            }
+            let detail =
+                call!(cq => ops.strerror(cq, entry.prov_errno, entry.err_data, text.as_mut_ptr(), text.len() - 1));
+            detail.as_ref().map(|detail| CStr::from_ptr(detail).to_string_lossy()).unwrap_or_default()
+        };
+        Err(failure(&format!("finish an operation ({detail})"), entry.err))
+    }
+
     /// Whether the wait object may be slept on. It is `None` if the provider cannot say.
     pub fn may_sleep(&self) -> Option<bool> {
         if let Some(set) = self.context.set.as_ref().map(Fid::as_ptr) {
@@ -317,8 +336,8 @@ impl<'a> Port<'a> {
 
     /// Runs `look` on the region by which this endpoint knows `window`, which it holds unless that is shared.
     pub fn region<T>(&self, window: &Window, look: impl FnOnce(&Mr) -> T) -> Result<T> {
-        if let Some(shared) = &window.shared {
-            return Ok(look(shared));
+        if let Some(shared) = window.shared() {
+            return Ok(look(&shared));
         }
         Ok(look(match lock(&self.parts.regions).entry(window.key) {
             Entry::Occupied(entry) => entry.into_mut(),

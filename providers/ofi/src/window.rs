@@ -23,8 +23,7 @@ pub struct Windows {
 /// A range of memory that peers may borrow.
 pub struct Window {
     pub key: u64,
-    /// It stays until the window goes, for our own work's sake. No link gets its key after a revocation.
-    pub shared: Option<Mr>,
+
     /// It is expected to be revoked soon, so borrowers give it back whenever they are done with it.
     pub is_grant: bool,
     memory: Arc<Memory>,
@@ -35,6 +34,8 @@ pub struct Window {
 #[derive(Default)]
 struct State {
     revoked: bool,
+    /// Its region for all endpoints, until it is revoked.
+    shared: Option<Arc<Mr>>,
     /// The endpoints through which the memory may be in use.
     holders: Vec<Arc<Endpoint>>,
 }
@@ -58,8 +59,9 @@ impl Windows {
         is_grant: bool,
     ) -> Result<Box<dyn Registration>> {
         let key = u64::from_ne_bytes(farside_wire::random()?);
-        let mut window = Window { key, shared: None, is_grant, memory: memory.clone(), range, state: Mutex::default() };
-        window.shared = self.realm.as_ref().map(|realm| window.register(realm, None)).transpose()?;
+        let window = Window { key, is_grant, memory: memory.clone(), range, state: Mutex::default() };
+        lock(&window.state).shared =
+            self.realm.as_ref().map(|realm| window.register(realm, None)).transpose()?.map(Arc::new);
         let window = Arc::new(window);
         lock(&self.by_key).insert(key, window.clone());
         Ok(Box::new(Owner { windows: self.clone(), window }))
@@ -77,6 +79,11 @@ impl Window {
         let place = (self.memory.address() + self.range.start, self.range.len());
         // SAFETY: we keep the memory until we are revoked, which closes every holder.
         unsafe { Mr::new(realm, place, FI_WRITE | FI_REMOTE_READ | changes, endpoint) }
+    }
+
+    #[inline]
+    pub fn shared(&self) -> Option<Arc<Mr>> {
+        lock(&self.state).shared.clone()
     }
 
     /// Has a revocation close `endpoint`, until the result is dropped. It is `None` if that has come already.
@@ -130,7 +137,7 @@ impl Registration for Owner {
         let mut state = lock(&self.window.state);
         state.revoked = true;
         // They stay listed, so that a second caller waits for them too. Closing waits for threads that may want the lock.
-        let holders = state.holders.clone();
+        let (holders, _closes_last) = (state.holders.clone(), state.shared.take());
         drop(state);
         holders.iter().map(|endpoint| endpoint.close()).fold(Ok(()), Result::and)
     }

@@ -11,8 +11,13 @@ pub const MAX_SEND: usize = BUFFER_BYTES - 32;
 /// How far an item may come before its turn. An honest peer's work, with a loan for each piece, stays well within it.
 const MAX_EARLY: u64 = 4096;
 
+/// Names one end of one link.
+pub type Token = [u8; 8];
+
 #[derive(Serialize, Deserialize)]
 pub struct Header {
+    /// The receiving end. A new endpoint may get the address of a closed one, and hear from its peer.
+    pub to: Token,
     /// How many of the other end's items have been acted on.
     pub acknowledged: u64,
     /// The message and its number, unless this is only an acknowledgement.
@@ -39,8 +44,8 @@ impl Header {
         len + payload.len()
     }
 
-    pub fn parse(bytes: &[u8]) -> Result<(Self, &[u8])> {
-        postcard::take_from_bytes(bytes).map_err(|_| violation("a malformed message"))
+    pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        postcard::take_from_bytes(bytes).ok()
     }
 }
 
@@ -141,8 +146,9 @@ mod tests {
     #[test]
     fn longest_send_fits_and_no_truncated_header_parses() {
         let (mut buffer, payload) = ([0; BUFFER_BYTES], [7; MAX_SEND]);
-        let len = Header { acknowledged: u64::MAX, body: Some((u64::MAX, Body::Send)) }.write(&payload, &mut buffer);
+        let len = Header { to: [255; 8], acknowledged: u64::MAX, body: Some((u64::MAX, Body::Send)) }
+            .write(&payload, &mut buffer);
         assert_eq!(Header::parse(&buffer[..len]).unwrap().1, payload);
-        assert!((0..len - MAX_SEND).all(|cut| Header::parse(&buffer[..cut]).is_err()));
+        assert!((0..len - MAX_SEND).all(|cut| Header::parse(&buffer[..cut]).is_none()));
     }
 }

@@ -1,5 +1,6 @@
 //! The two ends tell each other their endpoints' names over the link's socket, the initiator first.
 
+use super::frame::Token;
 use crate::endpoint::{MAX_NAME, Tenant};
 use farside_verbs_core::{Error, ErrorKind, Result, Role};
 use farside_wire::{Poller, Readiness};
@@ -9,8 +10,12 @@ use rustix::{
 };
 use std::{os::fd::OwnedFd, sync::Arc};
 
-/// A name padded with zeros, and then the index of a context.
-type Bytes = [u8; MAX_NAME + 1];
+/// A name padded with zeros, the index of a context, and a token.
+type Bytes = [u8; LEN];
+const LEN: usize = MAX_NAME + 1 + size_of::<Token>();
+
+/// An endpoint's name, one of its contexts, and the end of a link there.
+pub type Identity<'a> = (&'a [u8], u8, Token);
 
 pub struct Greeting {
     role: Role,
@@ -23,12 +28,13 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    pub fn start(role: Role, tenant: &Tenant, token: usize, name: &[u8], context: usize) -> Result<Self> {
-        let (socket, poller, mut ours) = (tenant.socket.clone(), tenant.poller.clone(), [0; MAX_NAME + 1]);
+    pub fn start(role: Role, tenant: &Tenant, key: usize, (name, context, token): Identity<'_>) -> Result<Self> {
+        let (socket, poller, mut ours) = (tenant.socket.clone(), tenant.poller.clone(), [0; LEN]);
         ours[..name.len()].copy_from_slice(name);
-        ours[MAX_NAME] = context as u8;
-        poller.add(&socket, token, Readiness::Readable)?;
-        let greeting = Self { role, socket, poller, ours, theirs: [0; MAX_NAME + 1], received: 0 };
+        ours[MAX_NAME] = context;
+        ours[MAX_NAME + 1..].copy_from_slice(&token);
+        poller.add(&socket, key, Readiness::Readable)?;
+        let greeting = Self { role, socket, poller, ours, theirs: [0; LEN], received: 0 };
         if role == Role::Initiator {
             // If the peer has hung up, `advance` finds that and reports a broken link, which is worth another try.
             let _ = greeting.speak();
@@ -62,10 +68,11 @@ impl Greeting {
         Ok(true)
     }
 
-    /// The peer's name and context, once they have come.
+    /// Who the peer is, once that has come.
     #[inline]
-    pub fn peer(&self) -> Option<(&[u8], u8)> {
-        (self.received == self.theirs.len()).then(|| (&self.theirs[..MAX_NAME], self.theirs[MAX_NAME]))
+    pub fn peer(&self) -> Option<Identity<'_>> {
+        let (place, token) = self.theirs[..].split_last_chunk()?;
+        (self.received == LEN).then(|| (&place[..MAX_NAME], place[MAX_NAME], *token))
     }
 }
 

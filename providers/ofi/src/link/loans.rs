@@ -54,17 +54,26 @@ impl Holds {
         self.by_key.remove(&key);
     }
 
-    /// The descriptor of local memory, for a provider with `FI_MR_LOCAL`.
+    /// The descriptor of local memory, for a provider with `FI_MR_LOCAL`. The work must keep what is put in `shared`.
     ///
     /// # Safety
     /// `local_key` is that of a registration which has not been dropped.
     #[inline]
-    pub unsafe fn descriptor(&mut self, port: &Port<'_>, local_key: u64) -> Result<*mut c_void> {
+    pub unsafe fn descriptor(
+        &mut self,
+        port: &Port<'_>,
+        local_key: u64,
+        shared: &mut Option<Arc<Mr>>,
+    ) -> Result<*mut c_void> {
         // SAFETY: the key is the address of a window that the registration has a count on. We leave that count alone.
         let window = std::mem::ManuallyDrop::new(unsafe {
             Arc::<Window>::from_raw(ptr::with_exposed_provenance(local_key as usize))
         });
-        if window.shared.is_none() && !self.hold(&window) {
+        *shared = window.shared();
+        if let Some(shared) = shared {
+            return Ok(shared.descriptor());
+        }
+        if !self.hold(&window) {
             return Err(Error::new(ErrorKind::Transport, "the local region was closed"));
         }
         port.region(&window, Mr::descriptor)

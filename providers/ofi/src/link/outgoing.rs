@@ -1,11 +1,12 @@
 //! Work from the post to its completion: borrowing its key, handing it to the provider, and waiting for its proof.
 
 use super::{
-    frame::{Body, Header, write_data},
+    frame::{Body, Header, Token, write_data},
     loans::{Holds, Loan},
     violation,
 };
 use crate::{
+    fid::Mr,
     info::Info,
     port::{BUFFERS, DEPTH, Kind, Port, Transfer},
 };
@@ -13,7 +14,7 @@ use farside_ofi_sys::{FI_MR_LOCAL, fi_addr_t};
 use farside_verbs_core::{Error, ErrorKind, Events, Fault, Op, Result, Work};
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use std::{collections::VecDeque, ptr};
+use std::{collections::VecDeque, ptr, sync::Arc};
 
 pub struct Outgoing {
     counts_writes: bool,
@@ -52,6 +53,8 @@ struct Flight {
     /// What it waits for: its completion, its acknowledgement, or both.
     steps: u8,
     acknowledged: bool,
+    /// The region whose descriptor the provider has, which a revocation must not close under it.
+    _local: Option<Arc<Mr>>,
 }
 
 struct Borrowed {
@@ -125,17 +128,10 @@ impl Outgoing {
         self.borrowed.entry(key).and_modify(|borrowed| borrowed.loan = Some(loan));
     }
 
-    /// Gives the provider all that it will take, and returns whether there was any. `acknowledged` goes with it.
-    pub fn transmit(
-        &mut self,
-        port: &Port<'_>,
-        peer: fi_addr_t,
-        acknowledged: u64,
-        holds: &mut Holds,
-        events: &mut Events,
-    ) -> Result<bool> {
+    /// Gives the provider all that it will take, and returns whether there was any.
+    pub fn transmit(&mut self, line: Line<'_>, holds: &mut Holds, events: &mut Events) -> Result<bool> {
         (self.fresh, self.declined) = (false, false);
-        let (mut moved, line) = (false, (port, peer, acknowledged));
+        let mut moved = false;
         loop {
             let taken = if let Some(&body) = self.remarks.front() {
                 self.send(line, Some(body), &[])? && self.remarks.pop_front().is_some()
@@ -150,9 +146,14 @@ impl Outgoing {
         Ok((self.owes_acknowledgement && self.send(line, None, &[])?) || moved)
     }
 
-    fn send(&mut self, (port, peer, acknowledged): Line<'_>, body: Option<Body>, payload: &[u8]) -> Result<bool> {
+    fn send(
+        &mut self,
+        Line { port, peer, to, acknowledged }: Line<'_>,
+        body: Option<Body>,
+        payload: &[u8],
+    ) -> Result<bool> {
         let Some(&buffer) = self.free_buffers.last() else { return Ok(false) };
-        let header = Header { acknowledged, body: body.map(|body| (self.next, body)) };
+        let header = Header { to, acknowledged, body: body.map(|body| (self.next, body)) };
         // SAFETY: the buffer is free.
         let taken = unsafe { port.send(peer, buffer, |buffer| header.write(payload, buffer)) }?;
         if taken {
@@ -170,6 +171,7 @@ impl Outgoing {
         let Some(&Waiting { work, window, mut urgent }) = self.backlog.front() else { return Ok(false) };
         // SAFETY: work in the backlog is unretired.
         let (segments, number) = (unsafe { work.segments() }, self.next);
+        let mut local = None;
         let (completes, acknowledges) = if let Some(key) = window {
             let Some(loan) = self.borrowed[&key].loan else { return Ok(false) };
             self.refused = loan.is_none();
@@ -188,10 +190,13 @@ impl Outgoing {
             };
             // SAFETY: unretired work's memory is registered, and its segments are within the capabilities.
             self.declined = !unsafe {
-                let descriptor =
-                    if self.needs_descriptors { holds.descriptor(line.0, work.local_key)? } else { ptr::null_mut() };
+                let descriptor = if self.needs_descriptors {
+                    holds.descriptor(line.port, work.local_key, &mut local)?
+                } else {
+                    ptr::null_mut()
+                };
                 let (number, remote) = (self.flights.vacant_key(), (loan.key, loan.base));
-                line.0.transfer(line.1, &Transfer { number, kind, segments, descriptor, remote })?
+                line.port.transfer(line.peer, &Transfer { number, kind, segments, descriptor, remote })?
             };
             if self.declined {
                 return Ok(false);
@@ -217,6 +222,7 @@ impl Outgoing {
             window,
             steps: u8::from(completes) + u8::from(acknowledges),
             acknowledged: false,
+            _local: local,
         });
         self.unacknowledged.extend(acknowledges.then_some((number, flight)));
         Ok(true)
@@ -283,5 +289,12 @@ impl Outgoing {
     }
 }
 
-/// What sending takes: the port, the peer's address, and how many of its items we have acted on.
-type Line<'a> = (&'a Port<'a>, fi_addr_t, u64);
+/// What it takes to reach the peer.
+#[derive(Clone, Copy)]
+pub struct Line<'a> {
+    pub port: &'a Port<'a>,
+    pub peer: fi_addr_t,
+    pub to: Token,
+    /// How many of its items we have acted on.
+    pub acknowledged: u64,
+}
