@@ -330,6 +330,12 @@ impl Context {
         }
     }
 
+    /// Fails once progress has found the engine closed, or in a fork. Nothing more will happen, so stop waiting then.
+    pub fn check_open(&self) -> Result<()> {
+        self.mailbox.birth.check()?;
+        if self.closed { Err(engine_closed()) } else { Ok(()) }
+    }
+
     /// Whether it has no unfinished operation.
     pub fn is_idle(&self) -> bool {
         self.operations.is_empty()

@@ -113,9 +113,10 @@ impl Context {
             let len = payload.len();
             return Err(Error::invalid(format!("a message of {len} bytes is over the limit of {MAX_MESSAGE}; put it")));
         }
-        self.check_token(token)?;
+        // Checking the token can run callbacks, which may change a C caller's buffer.
         let mut copy = self.buffer();
         copy.extend_from_slice(payload);
+        self.check_token(token)?;
         self.queue(peer.as_ref(), Simple::Send { tag: tag.into(), payload: copy, sent: false }, token);
         Ok(())
     }
