@@ -48,7 +48,7 @@ impl Context {
         let (domain, fabric) = (realm.domain.as_ptr(), realm.fabric.as_ptr());
         let mut attributes = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
         let open_set = || {
-// SAFETY: the fabric is open.
+            // SAFETY: the fabric is open.
             Fid::open("open a wait set", |out| unsafe { call!(fabric => ops.wait_open(fabric, &mut attributes, out)) })
         };
         let set = (realm.info.provider() == "net").then(open_set).transpose()?;
