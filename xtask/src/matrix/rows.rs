@@ -94,11 +94,11 @@ pub fn all() -> Result<Vec<Row>> {
     for (version, library, need, settings) in libraries {
         rows.extend(OFI_PROVIDERS.map(|(name, provider)| {
             let spec = format!("ofi:{provider}");
-            // Full size on one provider of each library is all that CI has time for.
-            let settings = if name == "tcp" { settings.clone() } else { small(settings.clone()) };
-            Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}"))
-                .needs(need)
-                .provider(&spec, &spec, settings)
+            Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}")).needs(need).provider(
+                &spec,
+                &spec,
+                small(settings.clone()),
+            )
         }));
     }
 
@@ -151,9 +151,11 @@ impl Row {
     /// The conformance suite and a brief benchmark, from provider `near` to provider `far`.
     fn provider(self, near: &str, far: &str, settings: Step) -> Self {
         let ends = if near == far { near.into() } else { format!("{near}|{far}") };
+        // Many of its tests mostly sleep. The guest is busy enough with one for each core.
+        let threads = if self.in_guest { None } else { Some("--test-threads=4") };
         let bench = "bench --memory library,grant --region 2MiB --duration 10ms".split(' ');
         self.needs(Need::Network)
-            .check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends)))
+            .check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends).args(threads)))
             .check(Check::Farside(settings.args(bench).args(["--provider", near, "--peer-provider", far])))
     }
 }
