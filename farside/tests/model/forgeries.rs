@@ -91,7 +91,7 @@ fn check_forged_descriptors(near: &Engine, far: &Engine) {
     type Forgery = (fn(&mut RegionDescriptor), u64);
     let forgeries: [Forgery; 4] = [
         (|forged| (forged.len, forged.mappable) = (4096, true), 1024),
-        (|forged| forged.len = u64::MAX, u64::MAX - 15),
+        (|forged| forged.len = 1 << 63, (1 << 63) - 16),
         (|forged| (forged.len, forged.misalignment) = (4096, 4), 1020),
         (
             |forged| {

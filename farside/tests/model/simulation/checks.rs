@@ -207,7 +207,11 @@ impl Schedule<'_> {
                     !matches!(operation.word, Word::None),
                     "{index} is done, but unheard of"
                 );
-                assert_eq!(*value, if operation.kind == Kind::Atomic { number(&operation.old) } else { 0 });
+                assert_eq!(
+                    *value,
+                    if operation.kind == Kind::Atomic { number(&operation.old) } else { 0 },
+                    "value of {index}"
+                );
                 "done"
             }
             Err(error) => {
