@@ -51,7 +51,7 @@ fn main() {
         memory::reissued_key_does_not_open_old_addresses,
         memory::forked_child_leaves_its_parent_alone,
         networks::gid_that_reaches_the_peer_is_chosen_and_reported,
-        networks::transfer_outlives_a_pulled_cable,
+        networks::transfer_outlives_lost_packets,
     ];
     // Some tests add and remove devices, which the others would see.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();

@@ -77,18 +77,19 @@ pub fn gid_that_reaches_the_peer_is_chosen_and_reported() -> Outcome {
     Ok(())
 }
 
-pub fn transfer_outlives_a_pulled_cable() -> Outcome {
+pub fn transfer_outlives_lost_packets() -> Outcome {
     let _cable = Cable::new([&["10.9.0.1/24"], &["10.9.0.2/24"]])?;
     let (pair, len) = (Bed::new("verbs:near|verbs:far").pair(), 1 << 20);
     let (local, (number, remote)) = (region(&pair.engine, Kind::User, len, 1), pair.remote(Kind::User, len, 0));
     finish(pair.peer.write(&local, 0, &remote, 0, len / 2, "before")).unwrap();
-    run("ip link set far0 down");
-    assert_fails(open("verbs:far"), ErrorKind::Unavailable, &["far is not active", "cable"]);
+    run("tc qdisc add dev near0 root netem loss 100%");
     let transfer = pair.peer.write(&local, 0, &remote, 0, len, "after").unwrap();
     assert_fails(transfer.wait_timeout(Duration::from_millis(300)), ErrorKind::Timeout, &[]);
-    run("ip link set far0 up");
+    run("tc qdisc delete dev near0 root");
     transfer.wait_timeout(PATIENCE).unwrap();
     assert_same(&pair.far.contents(number), &pattern(len, 1));
     assert_eq!(pair.far.notes(), [&b"before"[..], b"after"]);
+    run("ip link set far0 down");
+    assert_fails(open("verbs:far"), ErrorKind::Unavailable, &["far is not active", "cable"]);
     Ok(())
 }
