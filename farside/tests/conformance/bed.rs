@@ -82,7 +82,7 @@ impl Bed {
 
     /// With a timeout that a test can wait out, and that a busy machine does not run into.
     pub fn impatient(&self) -> Self {
-        Self { timeout: Some(Duration::from_secs(if self.is_slow() { 4 } else { 2 })), ..self.clone() }
+        Self { timeout: Some(Duration::from_secs(if self.is_slow() { 6 } else { 2 })), ..self.clone() }
     }
 
     pub fn listening(&self, at: impl ToString) -> Self {

@@ -78,6 +78,7 @@ fn check_other_is_spared(bed: &Bed, signal: i32) -> Outcome {
     let (healthy, (number, descriptor)) =
         (pair.engine.connect(&other.address).unwrap(), other.region(Kind::User, 64 * SLOT, 0));
     let (slots, over) = (healthy.region(descriptor).unwrap(), AtomicBool::new(false));
+    finish(healthy.write(&local, 0, &slots, 0, SLOT, None)).unwrap();
     let post = || (0..64).map(|_| pair.peer.write(&local, &endless()[..10_000], &remote, 0, LEN, "never"));
 
     let traffic = || {

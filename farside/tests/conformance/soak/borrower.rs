@@ -67,7 +67,8 @@ impl<'a> Borrower<'a> {
         let (sender, answer) = mpsc::channel();
         self.worker.waiting.lock().unwrap().insert(loan.id, sender);
         let asked = peer.start_notify(&Word::Wanted(loan).bytes());
-        let descriptor = answer.recv_timeout(self.worker.bed.timeout() / 10);
+        let descriptor =
+            answer.recv_timeout(self.worker.bed.timeout() / if self.worker.bed.is_slow() { 2 } else { 10 });
         self.worker.waiting.lock().unwrap().remove(&loan.id);
         let (asked, Ok(descriptor)) = (asked?, descriptor) else { return Ok(()) };
         finish(Ok(asked))?;

@@ -115,8 +115,8 @@ impl<'a> Lender<'a> {
         });
         let descriptor = grant.as_ref().map_or_else(|| region.descriptor(), Grant::descriptor);
         // Some loans fall due just as their transfer runs.
-        let micros = if self.rng.u8(..4) == 0 { self.rng.u64(..1500) } else { self.rng.u64(..1_000_000) };
-        let (due, view) = (Instant::now() + Duration::from_micros(micros), region.view().unwrap());
+        let longest = if self.rng.u8(..4) == 0 { Duration::from_micros(1500) } else { self.worker.bed.timeout() / 2 };
+        let (due, view) = (Instant::now() + longest.mul_f32(self.rng.f32()), region.view().unwrap());
         self.open.insert(loan.id, Lent { loan, due, region, view, grant, before, after });
         descriptor
     }
