@@ -94,7 +94,8 @@ struct Rank {
 
         while (awaited > 0) {
             if (farside_context_progress(context.get())) continue;
-            const double limit = farside_context_arm(context.get());
+            double limit;
+            check(farside_context_arm(context.get(), &limit));
             pollfd watched{farside_context_fd(context.get()), POLLIN, 0};
             poll(&watched, 1, limit < 0 ? -1 : static_cast<int>(std::ceil(limit * 1000)));
         }

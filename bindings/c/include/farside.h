@@ -609,16 +609,16 @@ enum farside_status farside_context_flush(struct farside_context *context);
 // anything happened.
 bool farside_context_progress(struct farside_context *context);
 
-// Makes progress until something happens or `timeout` passes, spinning briefly and then sleeping. Returns whether
-// something happened.
-bool farside_context_wait(struct farside_context *context, double timeout);
+// Makes progress until something happens or `timeout` passes, spinning briefly and then sleeping. It gives
+// FARSIDE_OK, FARSIDE_TIMEOUT, or FARSIDE_CLOSED once the engine is closed.
+enum farside_status farside_context_wait(struct farside_context *context, double timeout);
 
 // The descriptor to sleep on until it is readable, which is the same for the context's whole life; -1 for NULL.
 int farside_context_fd(const struct farside_context *context);
 
-// Prepares to sleep on the descriptor, and returns for how long at most, or FARSIDE_FOREVER. Call it after a progress
-// in which nothing happened, and make progress again after the sleep.
-double farside_context_arm(struct farside_context *context);
+// Prepares to sleep on the descriptor, for at most `*limit`, which may be FARSIDE_FOREVER. Call it after a progress
+// in which nothing happened, and make progress again after the sleep. A closed engine gives FARSIDE_CLOSED.
+enum farside_status farside_context_arm(struct farside_context *context, double *limit);
 
 // Whether it has no unfinished operation.
 bool farside_context_is_idle(const struct farside_context *context);

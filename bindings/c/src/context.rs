@@ -1,7 +1,7 @@
 //! Contexts that a runtime owns and drives.
 
 use crate::{
-    arguments::{FARSIDE_FOREVER, UserData, given, list, seconds},
+    arguments::{FARSIDE_FOREVER, UserData, given, list, nothing_yet, seconds},
     engine::farside_engine,
     peer::{farside_peer, farside_remote_region},
     region::farside_region,
@@ -11,6 +11,7 @@ use crate::{
 use farside::{Context, Error, Result};
 use std::{
     ffi::{c_int, c_void},
+    mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd},
     ptr,
 };
@@ -212,11 +213,14 @@ pub extern "C" fn farside_context_progress(context: Option<&mut farside_context>
     quietly(context, |context| context.0.progress())
 }
 
-/// Makes progress until something happens or `timeout` passes, spinning briefly and then sleeping. Returns whether
-/// something happened.
+/// Makes progress until something happens or `timeout` passes, spinning briefly and then sleeping. It gives
+/// FARSIDE_OK, FARSIDE_TIMEOUT, or FARSIDE_CLOSED once the engine is closed.
 #[unsafe(no_mangle)]
-pub extern "C" fn farside_context_wait(context: Option<&mut farside_context>, timeout: f64) -> bool {
-    quietly(context, |context| seconds(timeout).is_ok_and(|timeout| context.0.wait(timeout)))
+pub extern "C" fn farside_context_wait(context: Option<&mut farside_context>, timeout: f64) -> farside_status {
+    on(context, |context| {
+        context.check_open()?;
+        if context.wait(seconds(timeout)?) { context.check_open() } else { Err(nothing_yet("nothing has happened")) }
+    })
 }
 
 /// The descriptor to sleep on until it is readable, which is the same for the context's whole life; -1 for NULL.
@@ -225,11 +229,18 @@ pub extern "C" fn farside_context_fd(context: Option<&farside_context>) -> c_int
     context.map_or(-1, |context| context.0.as_fd().as_raw_fd())
 }
 
-/// Prepares to sleep on the descriptor, and returns for how long at most, or FARSIDE_FOREVER. Call it after a progress
-/// in which nothing happened, and make progress again after the sleep.
+/// Prepares to sleep on the descriptor, for at most `*limit`, which may be FARSIDE_FOREVER. Call it after a progress
+/// in which nothing happened, and make progress again after the sleep. A closed engine gives FARSIDE_CLOSED.
 #[unsafe(no_mangle)]
-pub extern "C" fn farside_context_arm(context: Option<&mut farside_context>) -> f64 {
-    quietly(context, |context| context.0.arm().map_or(FARSIDE_FOREVER, |limit| limit.as_secs_f64()))
+pub extern "C" fn farside_context_arm(
+    context: Option<&mut farside_context>,
+    limit: Option<&mut MaybeUninit<f64>>,
+) -> farside_status {
+    on(context, |context| {
+        context.check_open()?;
+        given(limit, "limit")?.write(context.arm().map_or(FARSIDE_FOREVER, |limit| limit.as_secs_f64()));
+        Ok(())
+    })
 }
 
 /// Whether it has no unfinished operation.

@@ -102,7 +102,12 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> farside_status {
 /// Runs the body of a call that returns no status. Without a `handle`, or after a panic, it gives the default.
 #[inline]
 pub(crate) fn quietly<H, T: Default>(handle: Option<H>, body: impl FnOnce(H) -> T) -> T {
-    handle.and_then(|handle| catch_unwind(AssertUnwindSafe(|| body(handle))).ok()).unwrap_or_default()
+    let mut value = None;
+    guard(|| {
+        value = handle.map(body);
+        Ok(())
+    });
+    value.unwrap_or_default()
 }
 
 #[cfg(test)]

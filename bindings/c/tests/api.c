@@ -230,6 +230,10 @@ static void a_context_reports_by_token_or_at_the_flush(void) {
     OK(farside_context_put(context, peer, local, 0, remote, 0, 8, FARSIDE_NO_TOKEN));
     ASSERT(farside_context_flush(context) == FARSIDE_STALE && outcomes[1] == FARSIDE_STALE);
     REFUSED(farside_context_send(context, peer, 1, "", 0, FARSIDE_NO_TOKEN), "channel");
+    OK(farside_engine_close(near));
+    while (farside_context_wait(context, FARSIDE_FOREVER) == FARSIDE_OK) continue;
+    FAILS(farside_context_wait(context, FARSIDE_FOREVER), FARSIDE_CLOSED, "closed");
+    FAILS(farside_context_arm(context, &(double){0}), FARSIDE_CLOSED, "closed");
     farside_context_free(context);
 }
 

@@ -7,6 +7,7 @@ use pyo3::{
     exceptions::{PyOverflowError, PyTypeError},
     prelude::*,
     pybacked::{PyBackedBytes, PyBackedStr},
+    pyclass::boolean_struct::True,
     types::{PyBytes, PyString},
 };
 use std::time::Duration;
@@ -60,6 +61,10 @@ impl Blob {
             object.extract().map(Self::Text)
         } else if crate::foreign::is_buffer(&object) {
             let view = pyo3::types::PyMemoryView::from(&object)?;
+            // A NumPy scalar is a number, whose bytes nobody means.
+            if view.getattr("ndim")?.eq(0)? {
+                return Err(wrong_type(wanted, &object));
+            }
             Ok(Self::Bytes(view.call_method0("tobytes")?.extract()?))
         } else {
             Err(wrong_type(wanted, &object))
@@ -153,12 +158,29 @@ impl Notice {
     }
 }
 
+/// An object of one of our classes.
+pub struct Our<'a, T>(pub &'a T);
+
+/// A class, with the words that tell how to get one.
+pub trait Described: PyClass<Frozen = True> + Sync {
+    const WANTED: &str;
+}
+
+impl<'a, T: Described> FromPyObject<'a, '_> for Our<'a, T> {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, '_, PyAny>) -> PyResult<Self> {
+        object.cast::<T>().map(|ours| Self(ours.get())).map_err(|_| wrong_type(T::WANTED, &object))
+    }
+}
+
 /// One object of a class, or any iterable of them.
-pub fn several<'py, T: PyClass>(objects: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, T>>> {
+pub fn several<'py, T: Described>(objects: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, T>>> {
     if let Ok(one) = objects.cast::<T>() {
         return Ok(vec![one.clone()]);
     }
-    let refused = |found: &Bound<'_, PyAny>| wrong_type(&format!("farside.{}", <T as PyClass>::NAME), found);
+    let refused = |found: &Bound<'_, PyAny>| wrong_type(T::WANTED, found);
     let each = |object: Bound<'py, PyAny>| object.cast::<T>().cloned().map_err(|_| refused(&object));
     objects.try_iter().map_err(|_| refused(objects))?.map(|object| each(object?)).collect()
 }

@@ -1,6 +1,6 @@
 //! Reading a DLPack tensor. Its capsule is never consumed: holding that holds the memory.
 
-use crate::errors::invalid;
+use crate::{calling::call_method, errors::invalid};
 use farside::MemoryKind;
 use pyo3::{exceptions::PyTypeError, ffi, intern, prelude::*, types::PyDict};
 use std::ffi::c_void;
@@ -117,14 +117,18 @@ impl Tensor {
 
 fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = object.py();
-    // PyTorch exports no tensor that needs gradients, such as a model's weights. Its detached twin shares the memory.
-    let tracked = object.getattr_opt(intern!(py, "requires_grad"))?.map_or(Ok(false), |flag| flag.is_truthy())?;
-    let object = if tracked { object.call_method0("detach")? } else { object.clone() };
+    // PyTorch exports no tensor that needs gradients, such as a model's weights. A detached twin shares the memory,
+    // and goes on holding it when the original is given other memory, as by `weights.data = other`.
+    let object = if object.hasattr(intern!(py, "requires_grad"))? {
+        call_method(object, "detach", None)?
+    } else {
+        object.clone()
+    };
     let keywords = PyDict::new(py);
     keywords.set_item("max_version", (1, 1))?;
-    match object.call_method("__dlpack__", (), Some(&keywords)) {
+    match call_method(&object, "__dlpack__", Some(&keywords)) {
         // The protocol's way of meeting a producer from before versions.
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => call_method(&object, "__dlpack__", None),
         result => result,
     }
 }

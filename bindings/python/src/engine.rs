@@ -3,14 +3,15 @@
 use crate::{
     arguments::{Blob, Seconds, Whole, several},
     bell::{Waker, coroutine},
+    calling::call_method,
     errors::{OrRaise, invalid, leave, wrong_type},
     events::{Counter, Notification, PeerEvent},
     foreign,
-    holding::{Heavy, Slot},
+    holding::{Anchor, Heavy, Slot},
     pages::Pages,
     peer::Peer,
     region::Region,
-    waiting::{interruptibly, wait},
+    waiting::{Unread, interruptibly},
 };
 use farside::{Builder, Selection};
 use pyo3::{prelude::*, types::PyTuple};
@@ -23,7 +24,9 @@ use std::{sync::Arc, time::Duration};
 /// this host can connect. `timeout` is how many seconds a peer may be silent or stuck before it is lost.
 #[pyclass(module = "farside", frozen, weakref)]
 pub struct Engine {
-    engine: Heavy<farside::Engine>,
+    notifications: Unread<farside::Notification>,
+    events: Unread<farside::PeerEvent>,
+    engine: Anchor,
     /// Its regions depend on this.
     open: Arc<Slot<()>>,
 }
@@ -35,7 +38,7 @@ impl Engine {
     #[new]
     #[pyo3(
         signature = (
-            providers=None, listen=None, timeout=Seconds(Duration::from_secs(30)), *, name=None, spin=None,
+            providers=None, listen=None, timeout=Some(Seconds(Duration::from_secs(30))), *, name=None, spin=None,
             contexts=None, selection=None, copy_threads=None, links=None, queue_depth=None, max_message=None,
             max_operations=None
         ),
@@ -46,8 +49,8 @@ impl Engine {
     fn new(
         py: Python<'_>,
         providers: Option<&Bound<'_, PyAny>>,
-        listen: Option<String>,
-        timeout: Seconds,
+        listen: Option<&Bound<'_, PyAny>>,
+        timeout: Option<Seconds>,
         name: Option<String>,
         spin: Option<Seconds>,
         contexts: Setting,
@@ -58,10 +61,10 @@ impl Engine {
         max_message: Setting,
         max_operations: Setting,
     ) -> PyResult<Self> {
-        let mut builder = farside::Engine::builder().timeout(timeout.0);
+        let mut builder = farside::Engine::builder().timeout(timeout.map_or(Duration::MAX, |timeout| timeout.0));
         builder = providers.map(names).transpose()?.into_iter().fold(builder, Builder::providers);
         builder = selection.map(self::selection).transpose()?.into_iter().fold(builder, Builder::selection);
-        builder = listen.into_iter().fold(builder, Builder::listen);
+        builder = listen.map(place).transpose()?.into_iter().fold(builder, Builder::listen);
         builder = name.into_iter().fold(builder, Builder::name);
         builder = spin.map(|spin| spin.0).into_iter().fold(builder, Builder::spin);
         for (count, set) in [
@@ -75,13 +78,18 @@ impl Engine {
             builder = count.map(|count| count.0).into_iter().fold(builder, set);
         }
         logs(py, "start")?;
-        let engine = Heavy::new(py.detach(|| builder.open()).or_raise()?);
-        Ok(Self { engine, open: Slot::new((), "the engine is closed") })
+        let engine = Arc::new(Heavy::new(py.detach(|| builder.open()).or_raise()?));
+        Ok(Self {
+            notifications: Unread::new(),
+            events: Unread::new(),
+            engine,
+            open: Slot::new((), "the engine is closed"),
+        })
     }
 
     /// What peers give to `connect`: one word of ASCII. It holds a secret, so share it only with them.
-    fn address(&self, py: Python<'_>) -> Vec<u8> {
-        py.detach(|| self.engine.address().into_bytes())
+    fn address(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        self.open.check_ours().map(|()| py.detach(|| self.engine.address().into_bytes()))
     }
 
     /// The id of this run of the engine.
@@ -119,15 +127,16 @@ impl Engine {
 
     /// Connects to the engine with that address, over the best provider that both have.
     fn connect(&self, py: Python<'_>, address: Blob) -> PyResult<Peer> {
-        let (engine, address) = (self.engine.clone(), address.as_ref().to_vec());
+        let (engine, address) = (farside::Engine::clone(&self.engine), address.as_ref().to_vec());
         let peer = interruptibly(py, move || engine.connect(address))?;
-        logs(py, "deliver").map(|()| Peer(peer))
+        logs(py, "deliver").map(|()| Peer(peer, self.engine.clone()))
     }
 
     /// The next notification from any peer, or `None` once `timeout` seconds have passed.
     #[pyo3(signature = (timeout=None))]
     fn next_notification(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Option<Notification>> {
-        Ok(wait(py, timeout, |slice| self.engine.next_notification(Some(slice)))?.map(Notification))
+        let note = self.notifications.wait(py, timeout, |slice| self.engine.next_notification(Some(slice)))?;
+        Ok(note.map(|note| Notification(note, self.engine.clone())))
     }
 
     /// A coroutine that gives the next notification. Cancelling it loses none.
@@ -136,7 +145,9 @@ impl Engine {
     }
 
     fn _poll(&self, py: Python<'_>, waker: &Waker) -> PyResult<Option<Notification>> {
-        Ok(waker.poll(py, |waker| self.engine.poll_notification(waker))?.map(Notification))
+        let poll = || waker.poll(py, |waker| self.engine.poll_notification(waker));
+        let note = self.notifications.take().map_or_else(poll, |note| Ok(Some(note)))?;
+        Ok(note.map(|note| Notification(note, self.engine.clone())))
     }
 
     /// A counter that fires after `expected` transfers with `notify=Count(id)` have arrived, from any peers.
@@ -150,7 +161,8 @@ impl Engine {
     /// The next peer to join or be lost, or `None` once `timeout` seconds have passed.
     #[pyo3(signature = (timeout=None))]
     fn next_peer_event(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Option<PeerEvent>> {
-        Ok(wait(py, timeout, |slice| self.engine.next_peer_event(Some(slice)))?.map(PeerEvent::from))
+        let event = self.events.wait(py, timeout, |slice| self.engine.next_peer_event(Some(slice)))?;
+        Ok(event.map(|event| PeerEvent::new(event, self.engine.clone())))
     }
 
     /// A dict for each peer, with its `id`, its `name`, whether it is `connected`, and its counts.
@@ -188,12 +200,16 @@ impl Engine {
 }
 
 fn logs(py: Python<'_>, function: &str) -> PyResult<()> {
-    py.import("farside._logs")?.call_method0(function).map(drop)
+    call_method(py.import("farside._logs")?.as_any(), function, None).map(drop)
 }
 
 fn names(providers: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
     let names = providers.extract().map(|name| vec![name]).or_else(|_: PyErr| providers.extract());
     names.map_err(|_| wrong_type("a provider's name, or a list of them", providers))
+}
+
+fn place(listen: &Bound<'_, PyAny>) -> PyResult<String> {
+    listen.extract().map_err(|_| wrong_type("text such as \"eth0\" or \"10.0.0.5:7000\"", listen))
 }
 
 fn selection(name: &str) -> PyResult<Selection> {

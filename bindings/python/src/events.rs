@@ -4,7 +4,7 @@ use crate::{
     arguments::Seconds,
     bell::{Waker, coroutine},
     errors::raise,
-    holding::Heavy,
+    holding::{Anchor, Heavy},
     peer::Peer,
     waiting::{unless_timed_out, wait},
 };
@@ -12,14 +12,14 @@ use pyo3::{exceptions::PyTimeoutError, prelude::*, types::PyBytes};
 
 /// Word from a peer. If it came with a write, all of that write is in our memory; if with a read, the source is free.
 #[pyclass(module = "farside", frozen)]
-pub struct Notification(pub farside::Notification);
+pub struct Notification(pub farside::Notification, pub Anchor);
 
 #[pymethods]
 impl Notification {
     /// The sender, which can be answered and transferred with.
     #[getter]
     fn peer(&self) -> Peer {
-        Peer(self.0.peer.clone())
+        Peer(self.0.peer.clone(), self.1.clone())
     }
 
     /// Its bytes; for an immediate, the value in little-endian order.
@@ -84,13 +84,14 @@ impl Counter {
 pub struct PeerEvent {
     peer: farside::Peer,
     loss: Option<farside::Error>,
+    anchor: Anchor,
 }
 
-impl From<farside::PeerEvent> for PeerEvent {
-    fn from(event: farside::PeerEvent) -> Self {
+impl PeerEvent {
+    pub fn new(event: farside::PeerEvent, anchor: Anchor) -> Self {
         match event {
-            farside::PeerEvent::Joined(peer) => Self { peer, loss: None },
-            farside::PeerEvent::Lost(peer, error) => Self { peer, loss: Some(error) },
+            farside::PeerEvent::Joined(peer) => Self { peer, loss: None, anchor },
+            farside::PeerEvent::Lost(peer, error) => Self { peer, loss: Some(error), anchor },
         }
     }
 }
@@ -106,7 +107,7 @@ impl PeerEvent {
     /// The peer.
     #[getter]
     fn peer(&self) -> Peer {
-        Peer(self.peer.clone())
+        Peer(self.peer.clone(), self.anchor.clone())
     }
 
     /// Why it was lost: it died, fell silent or was closed.

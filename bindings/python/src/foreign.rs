@@ -3,6 +3,7 @@
 use crate::{
     dlpack::Tensor,
     errors::{invalid, wrong_type},
+    owner::Owner,
 };
 use farside::{Memory, MemoryKind};
 use pyo3::{ffi, prelude::*};
@@ -55,21 +56,6 @@ impl Drop for Buffer {
     }
 }
 
-/// Holds an object for an engine, which may drop it on any thread and under any lock.
-struct Owner(Option<Py<PyAny>>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        // Without the GIL, PyO3 only notes the reference, and drops it on the next call into this module.
-        self.0 = None;
-        crate::logs::wake_reader();
-    }
-}
-
-/// Drops the objects that engines have let go of, as any call into this module does.
-#[pyfunction]
-pub fn collect() {}
-
 /// The memory of a buffer or a DLPack tensor, in place.
 pub fn memory(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
     let py = object.py();
@@ -92,14 +78,16 @@ pub fn memory(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
                 let len = tensor.contiguous_len().ok_or_else(|| not_contiguous("tensor", "tensor.contiguous()"))?;
                 (tensor.start, len, tensor.kind, tensor.writable, tensor.capsule)
             }
-            (None, Some(Err(error))) => return Err(error),
+            (None, Some(Err(error))) => {
+                return Err(invalid(format!("the object gives no buffer: {}", error.value(py))));
+            }
             (None, _) => return Err(wrong_type("an object with the buffer protocol or `__dlpack__`", object)),
         },
     };
     let start = NonNull::new(start).or((len == 0).then(NonNull::dangling));
     let start = start.ok_or_else(|| invalid("the tensor has no memory behind it"))?;
     // SAFETY: by either protocol the memory is valid, and as described, while the export or the capsule lives.
-    Ok(unsafe { Memory::borrowed(start, len, kind, writable, Owner(Some(owner))) })
+    Ok(unsafe { Memory::borrowed(start, len, kind, writable, Owner::new(owner)) })
 }
 
 fn holds_objects(object: &Bound<'_, PyAny>) -> PyResult<bool> {

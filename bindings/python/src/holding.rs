@@ -2,9 +2,10 @@
 //!
 //! These locks are taken only with the GIL and never held past its release, so no fork finds one taken.
 
-use crate::errors::raise;
+use crate::errors::{OrRaise, raise};
 use farside::{Error, ErrorKind};
 use farside_verbs_core::sync::lock;
+use farside_wire::Birth;
 use pyo3::prelude::*;
 use std::{
     mem::ManuallyDrop,
@@ -33,14 +34,21 @@ impl<T: Send> Drop for Heavy<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let value = unsafe { ManuallyDrop::take(&mut self.0) };
-        Python::try_attach(|py| py.detach(|| drop(value)));
+        Python::try_attach(|py| {
+            py.detach(|| drop(value));
+            crate::owner::collect(py);
+        });
     }
 }
+
+/// Keeps an engine open. As the last field of an object with a handle, it moves the engine's end out of the GIL.
+pub type Anchor = Arc<Heavy<farside::Engine>>;
 
 /// A handle, until what it depends on is closed. Others may depend on it in turn.
 pub struct Slot<T: Send> {
     /// The message for a use after that.
     gone: &'static str,
+    birth: Birth,
     value: Mutex<Option<Heavy<T>>>,
     dependants: Mutex<Vec<Weak<dyn Release>>>,
 }
@@ -51,7 +59,12 @@ trait Release: Send + Sync {
 
 impl<T: Send + 'static> Slot<T> {
     pub fn new(value: T, gone: &'static str) -> Arc<Self> {
-        Arc::new(Self { gone, value: Mutex::new(Some(Heavy::new(value))), dependants: Mutex::default() })
+        Arc::new(Self {
+            gone,
+            birth: Birth::now(),
+            value: Mutex::new(Some(Heavy::new(value))),
+            dependants: Mutex::default(),
+        })
     }
 
     /// A clone of the handle, to be used and dropped without the GIL.
@@ -68,7 +81,14 @@ impl<T: Send + 'static> Slot<T> {
     where
         T: Clone,
     {
+        self.check_ours()?;
         self.peek().ok_or_else(|| raise(Error::new(ErrorKind::Closed, self.gone)))
+    }
+
+    /// Fails in a forked child.
+    #[inline]
+    pub fn check_ours(&self) -> PyResult<()> {
+        self.birth.check().or_raise()
     }
 
     pub fn is_empty(&self) -> bool {

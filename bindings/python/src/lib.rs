@@ -5,6 +5,7 @@
 
 mod arguments;
 mod bell;
+mod calling;
 mod dlpack;
 mod engine;
 mod errors;
@@ -13,6 +14,7 @@ mod foreign;
 mod holding;
 mod logs;
 mod numbers;
+mod owner;
 mod pages;
 mod peer;
 mod region;
@@ -49,9 +51,9 @@ mod native {
         command,
         engine::Engine,
         events::{Counter, Notification, PeerEvent},
-        foreign::collect,
         info,
         logs::log_to,
+        owner::collect,
         pages::{Pages, RemotePages},
         peer::{Path, Peer, RemoteRegion},
         region::{Grant, Region},

@@ -1,6 +1,7 @@
 //! `farside.Pages` and `farside.RemotePages`.
 
 use crate::{
+    arguments::Described,
     errors::OrRaise,
     holding::{Heavy, Slot},
     numbers::List,
@@ -70,4 +71,12 @@ impl RemotePages {
     fn __repr__(&self) -> String {
         format!("<farside.RemotePages: {} of {} bytes>", self.0.count(), self.0.page_bytes())
     }
+}
+
+impl Described for Pages {
+    const WANTED: &str = "a Pages, from `engine.pages`";
+}
+
+impl Described for RemotePages {
+    const WANTED: &str = "a RemotePages, from `peer.pages` or `peer.granted_pages`";
 }

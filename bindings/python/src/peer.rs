@@ -1,9 +1,9 @@
 //! `farside.Peer`, and its views of another engine's memory.
 
 use crate::{
-    arguments::{Blob, Notice, Whole, several},
+    arguments::{Blob, Described, Notice, Our, Whole, several},
     errors::{OrRaise, invalid},
-    holding::Heavy,
+    holding::{Anchor, Heavy},
     numbers::List,
     pages::{Pages, RemotePages},
     region::Region,
@@ -20,9 +20,8 @@ use pyo3::{
 ///
 /// If it is lost, its transfers fail, and one from `Engine.connect` connects again when it is next used.
 /// A method that raises has posted nothing, unless it also waits.
-#[pyclass(module = "farside", frozen, eq, hash, weakref)]
-#[derive(PartialEq, Hash)]
-pub struct Peer(pub farside::Peer);
+#[pyclass(module = "farside", frozen, weakref)]
+pub struct Peer(pub farside::Peer, pub Anchor);
 
 fn notify(notice: &Option<Notice>) -> Notify<'_> {
     notice.as_ref().map_or(Notify::None, Notice::notify)
@@ -81,15 +80,15 @@ impl Peer {
     fn write(
         &self,
         py: Python<'_>,
-        region: &Region,
+        region: Our<'_, Region>,
         local_offsets: List,
-        remote: &RemoteRegion,
+        remote: Our<'_, RemoteRegion>,
         remote_offsets: List,
         sizes: List,
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
-        let (region, notify) = (region.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.write(&{ region }, &local_offsets, &remote.0, &remote_offsets, &sizes, notify))
+        let (region, notify) = (region.0.slot.get()?, self::notify(&notify));
+        py.detach(|| self.0.write(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
             .map(Transfer)
             .or_raise()
     }
@@ -99,15 +98,15 @@ impl Peer {
     fn read(
         &self,
         py: Python<'_>,
-        region: &Region,
+        region: Our<'_, Region>,
         local_offsets: List,
-        remote: &RemoteRegion,
+        remote: Our<'_, RemoteRegion>,
         remote_offsets: List,
         sizes: List,
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
-        let (region, notify) = (region.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.read(&{ region }, &local_offsets, &remote.0, &remote_offsets, &sizes, notify))
+        let (region, notify) = (region.0.slot.get()?, self::notify(&notify));
+        py.detach(|| self.0.read(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
             .map(Transfer)
             .or_raise()
     }
@@ -117,14 +116,14 @@ impl Peer {
     fn write_pages(
         &self,
         py: Python<'_>,
-        local: &Pages,
+        local: Our<'_, Pages>,
         local_indices: List,
-        remote: &RemotePages,
+        remote: Our<'_, RemotePages>,
         remote_indices: List,
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
-        let (local, notify) = (local.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.write_pages(&{ local }, &local_indices, &remote.0, &remote_indices, notify))
+        let (local, notify) = (local.0.slot.get()?, self::notify(&notify));
+        py.detach(|| self.0.write_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
             .map(Transfer)
             .or_raise()
     }
@@ -134,34 +133,40 @@ impl Peer {
     fn read_pages(
         &self,
         py: Python<'_>,
-        local: &Pages,
+        local: Our<'_, Pages>,
         local_indices: List,
-        remote: &RemotePages,
+        remote: Our<'_, RemotePages>,
         remote_indices: List,
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
-        let (local, notify) = (local.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.read_pages(&{ local }, &local_indices, &remote.0, &remote_indices, notify))
+        let (local, notify) = (local.0.slot.get()?, self::notify(&notify));
+        py.detach(|| self.0.read_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
             .map(Transfer)
             .or_raise()
     }
 
     /// Adds `value` to the aligned 64-bit word at `offset`, wrapping, and returns its old value, unsigned.
-    fn fetch_add(&self, py: Python<'_>, remote: &RemoteRegion, offset: Whole<u64>, value: Operand) -> PyResult<u64> {
-        self.atomic(py, remote, offset, Atomic::add(word(value, Width::U64)?))?.value(py, None)
+    fn fetch_add(
+        &self,
+        py: Python<'_>,
+        remote: Our<'_, RemoteRegion>,
+        offset: Whole<u64>,
+        value: Operand,
+    ) -> PyResult<u64> {
+        self.atomic(py, remote.0, offset, Atomic::add(word(value, Width::U64)?))?.value(py, None)
     }
 
     /// Stores `new` in the aligned 64-bit word at `offset` if that holds `expected`, and returns its old value.
     fn compare_swap(
         &self,
         py: Python<'_>,
-        remote: &RemoteRegion,
+        remote: Our<'_, RemoteRegion>,
         offset: Whole<u64>,
         expected: Operand,
         new: Operand,
     ) -> PyResult<u64> {
         let atomic = Atomic::compare_swap(word(expected, Width::U64)?, word(new, Width::U64)?);
-        self.atomic(py, remote, offset, atomic)?.value(py, None)
+        self.atomic(py, remote.0, offset, atomic)?.value(py, None)
     }
 
     /// Starts an atomic on the aligned, unsigned word of `bits` at `offset`. `Transfer.value` gives its old value.
@@ -171,7 +176,7 @@ impl Peer {
     fn start_atomic(
         &self,
         py: Python<'_>,
-        remote: &RemoteRegion,
+        remote: Our<'_, RemoteRegion>,
         offset: Whole<u64>,
         op: &str,
         operand: Operand,
@@ -198,7 +203,7 @@ impl Peer {
                 )));
             }
         };
-        self.atomic(py, remote, offset, Atomic { op, width, operand: word(operand, width)? })
+        self.atomic(py, remote.0, offset, Atomic { op, width, operand: word(operand, width)? })
     }
 
     /// Sends a notification that follows no data, and waits until it is delivered.
@@ -216,6 +221,14 @@ impl Peer {
     /// If `connect` was called more than once for this peer, the connection stays until each result is closed.
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    fn __hash__(&self) -> u64 {
+        self.id()
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -313,4 +326,8 @@ impl Path {
     fn __repr__(&self) -> String {
         format!("<farside.Path: {}>", self.0)
     }
+}
+
+impl Described for RemoteRegion {
+    const WANTED: &str = "a RemoteRegion, from `peer.region`";
 }

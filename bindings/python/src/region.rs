@@ -1,7 +1,7 @@
 //! `farside.Region` and `farside.Grant`.
 
 use crate::{
-    arguments::Whole,
+    arguments::{Described, Whole},
     errors::{OrRaise, leave},
     holding::{Heavy, Slot},
 };
@@ -88,9 +88,9 @@ impl Region {
         if view.kind() != MemoryKind::Host {
             return Err(PyBufferError::new_err("the region is on a GPU; use the tensor that was registered"));
         }
-        // `numpy.ndarray(buffer=region)` and its like release the export at once, and go on using the memory for as
-        // long as they hold the region. `memoryview`, which asks with these flags, is known not to.
-        if flags != ffi::PyBUF_FULL_RO && region.pinned.get().is_none() {
+        // `numpy.ndarray(buffer=region)`, which asks with this flag, releases the export at once, and goes on using the
+        // memory for as long as it holds the region.
+        if flags & ffi::PyBUF_ANY_CONTIGUOUS == ffi::PyBUF_ANY_CONTIGUOUS && region.pinned.get().is_none() {
             let _ = region.pinned.set(region.view(py)?);
         }
         let export = Bound::new(py, Export { view, _region: this.clone().unbind() })?;
@@ -146,8 +146,8 @@ impl Grant {
 #[pymethods]
 impl Grant {
     /// What a peer gives to `Peer.region`, or for pages to `Peer.granted_pages`.
-    fn descriptor(&self) -> &[u8] {
-        &self.descriptor
+    fn descriptor(&self) -> PyResult<&[u8]> {
+        self.slot.check_ours().map(|()| &self.descriptor[..])
     }
 
     /// Ends the grant: after this returns, no peer changes a byte through it. It never waits for a peer.
@@ -167,4 +167,8 @@ impl Grant {
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
         leave(py, self.revoke(py))
     }
+}
+
+impl Described for Region {
+    const WANTED: &str = "a Region, from `engine.register` or `engine.alloc`";
 }

@@ -1,9 +1,11 @@
 //! Blocking without the GIL, in a way that Ctrl-C interrupts.
 
-use crate::{arguments::Seconds, errors::OrRaise};
+use crate::{arguments::Seconds, calling::call_method, errors::OrRaise};
 use farside::{Error, ErrorKind, Result};
+use farside_verbs_core::sync::lock;
 use pyo3::prelude::*;
 use std::{
+    collections::VecDeque,
     sync::{Mutex, mpsc},
     time::{Duration, Instant},
 };
@@ -33,9 +35,34 @@ pub fn wait<T: Send>(
     }
 }
 
+/// What was taken from an engine by a wait that a signal then ended. The next wait gives it. Locked only with the GIL.
+pub struct Unread<T>(Mutex<VecDeque<T>>);
+
+impl<T: Send> Unread<T> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn take(&self) -> Option<T> {
+        lock(&self.0).pop_front()
+    }
+
+    /// As [`wait`]. A signal's exception would be raised as soon as the call returned, and its result lost.
+    pub fn wait(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Seconds>,
+        attempt: impl Fn(Duration) -> Result<Option<T>> + Sync,
+    ) -> PyResult<Option<T>> {
+        let mut item = self.take().map_or_else(|| wait(py, timeout, attempt), |item| Ok(Some(item)))?;
+        py.check_signals().inspect_err(|_| lock(&self.0).extend(item.take()))?;
+        Ok(item)
+    }
+}
+
 fn on_main_thread(py: Python<'_>) -> PyResult<bool> {
     let threading = py.import("threading")?;
-    threading.call_method0("main_thread")?.getattr("ident")?.eq(threading.call_method0("get_ident")?)
+    call_method(&threading, "main_thread", None)?.getattr("ident")?.eq(threading.call_method0("get_ident")?)
 }
 
 /// The outcome of a wait whose time is not yet up, if it has one.
@@ -55,7 +82,7 @@ pub fn interruptibly<T: Send + 'static>(
     let (sender, receiver) = mpsc::channel();
     farside_wire::spawn("farside-call", move || drop(sender.send(call()))).or_raise()?;
     let receiver = Mutex::new(receiver);
-    let attempt = |slice| match farside_verbs_core::sync::lock(&receiver).recv_timeout(slice) {
+    let attempt = |slice| match lock(&receiver).recv_timeout(slice) {
         Ok(result) => result.map(Some),
         Err(mpsc::RecvTimeoutError::Timeout) => Ok(None),
         Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::new(ErrorKind::Transport, "the call panicked")),

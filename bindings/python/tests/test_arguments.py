@@ -101,7 +101,10 @@ def test_settings_are_checked() -> None:
             (lambda: engine.alloc(1e6), "integer, not float"),
             (lambda: engine.connect(b"localhost:80"), "address"),
             (lambda: engine.next_notification(float("nan")), "NaN"),
-            (lambda: engine.pages([b"x"], 1), "Region, not bytes"),
+            (lambda: engine.pages([b"x"], 1), "engine.register.*not bytes"),
+            (lambda: engine.connect(engine.address()).write(b"x", 0, b"", 0, 1), "engine.register"),
+            (lambda: farside.Engine(listen=("localhost", 1)), "not tuple"),
+            (lambda: engine.connect(engine.address()).notify(np.int64(7)), "Immediate"),
             (lambda: farside.Immediate(2**32), "too large"),
         ]:
             with pytest.raises(farside.InvalidArgumentError, match=reason):

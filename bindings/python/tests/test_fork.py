@@ -46,6 +46,9 @@ PROGRAM = """
             grant.revoke,
             targets[0].close,
             near.stats,
+            near.address,
+            kept.descriptor,
+            grant.descriptor,
             near.close,
         ]:
             try:

@@ -40,6 +40,19 @@ def test_ctrl_c_from_another_thread_interrupts_every_wait(engine: farside.Engine
     assert engine.next_notification(PATIENCE).payload == b"hello"
 
 
+def test_ctrl_c_loses_no_notification(pair: Pair) -> None:
+    def interrupt_and_notify() -> None:
+        signal.raise_signal(signal.SIGINT)
+        pair.peer.notify(b"kept")
+
+    pair.peer.notify(b"first")
+    assert pair.heard().payload == b"first"
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.11, interrupt_and_notify).start()
+        pair.far.next_notification()
+    assert pair.heard().payload == b"kept"
+
+
 def test_long_calls_let_other_threads_run(engine: farside.Engine) -> None:
     ticks, running = 0, True
 
@@ -82,6 +95,30 @@ def test_logs_of_callers_and_of_engine_threads_reach_logging(pair: Pair, caplog:
         secret = other.address().decode()
     eventually(lambda: any(text.startswith("disconnected") and "100%s" in text for text in caplog.messages))
     assert secret not in caplog.text
+
+
+def test_exit_while_a_daemon_thread_is_in_python_code_that_farside_called() -> None:
+    result = run("""
+        import threading, time, farside
+        inside = threading.Event()
+
+        class Slow:
+            def __dlpack__(self, **keywords):
+                inside.set()
+                while True:
+                    time.sleep(0.001)
+
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        threading.Thread(target=farside.Engine("tcp").register, args=[Slow()], daemon=True).start()
+        inside.wait()
+        cycle = [Lingering()]
+        cycle.append(cycle)
+        del cycle
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_exit_with_transfers_pending_and_threads_waiting(far: Far) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import hashlib
 import mmap
 import pickle
 import weakref
@@ -78,6 +79,7 @@ def test_closing_lets_go_of_the_object_whatever_else_remains(engine: farside.Eng
     region = engine.register(buffer)
     pages = engine.pages([region], 4)
     grants = [region.grant(0, 4), pages.grant([1])]
+    assert hashlib.sha256(region).digest() == hashlib.sha256(buffer).digest()
     with pytest.raises(BufferError):
         buffer.clear()
     (region if closed == "region" else engine).close()

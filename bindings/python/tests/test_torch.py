@@ -29,6 +29,13 @@ def test_weights_that_need_gradients_are_written_in_place(pair: Pair) -> None:
     assert torch.equal(trained, serving)
 
 
+def test_a_region_keeps_the_memory_that_its_tensor_gives_up(engine: farside.Engine) -> None:
+    weights = torch.nn.Parameter(torch.full([64 << 20], 7, dtype=torch.uint8), requires_grad=False)
+    region = engine.register(weights)
+    weights.data = torch.zeros(1, dtype=torch.uint8)
+    assert torch.frombuffer(region, dtype=torch.uint8).eq(7).all()
+
+
 def test_tensors_with_no_one_range_of_memory_are_refused(engine: farside.Engine) -> None:
     for tensor, reason in [
         (torch.zeros(2, 3).t(), "not contiguous"),

@@ -49,7 +49,7 @@ class Engine:
         cls,
         providers: str | Sequence[str] | None = None,
         listen: str | None = None,
-        timeout: float = 30.0,
+        timeout: float | None = 30.0,
         *,
         name: str | None = None,
         spin: float | None = None,
