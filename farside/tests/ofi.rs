@@ -163,14 +163,14 @@ fn shm_leaves_no_file_and_no_signal_handler() {
 #[test]
 fn names_are_read_as_people_type_them() {
     let _alone = alone();
-    for (typed, name) in [(" OFI : TCP ", "ofi:tcp"), ("ofi:tcp ; RxM", "ofi:tcp;ofi_rxm"), ("ofi:Shm@SHM", "ofi:shm")]
-    {
+    for (typed, name) in [(" OFI : TCP ", "ofi:tcp"), ("ofi:Shm@SHM", "ofi:shm")] {
         let pair = Pair::new(typed, 100);
         pair.write(&pair.remote, 100).unwrap();
         assert_eq!(pair.peer.path().provider, name);
     }
     for (typed, kind, remedy) in [
         ("ofi:tpc", ErrorKind::Unavailable, "sockets"),
+        ("ofi:Tpc ; RxM", ErrorKind::Unavailable, "tpc;ofi_rxm"),
         ("ofi:shm@nic7", ErrorKind::Unavailable, "it has shm"),
         ("ofi:tcp;;", ErrorKind::InvalidArgument, "such as ofi:tcp"),
     ] {

@@ -71,6 +71,10 @@ impl Ofi {
         if provider == shm::PROVIDER {
             shm::check()?;
         }
+        if provider == "tcp;ofi_rxm" && library::release() == (1, 17) {
+            let why = "in libfabric 1.17 it crashes when a read from a stopped peer is cancelled";
+            return Err(unavailable(format!("{why}; use ofi:tcp, or a later libfabric")));
+        }
         let shared = (!info.is_software()).then(|| Realm::open(&info)).transpose()?;
         let windows = Windows::new(shared.clone().filter(|_| !info.needs(FI_MR_ENDPOINT)));
         let card = DeviceCard {
