@@ -27,16 +27,17 @@ pub enum Need {
 
 impl Need {
     /// Its list in `ci/packages`.
-    fn packages(self) -> &'static str {
-        match self {
-            Self::Network => include_str!("../../../ci/packages/network.txt"),
-            Self::VerbsBuild => include_str!("../../../ci/packages/verbs-build.txt"),
-            Self::Rdma => include_str!("../../../ci/packages/rdma.txt"),
-            Self::Libfabric => include_str!("../../../ci/packages/libfabric.txt"),
-            Self::CondaLibfabric => "",
-            Self::Python => include_str!("../../../ci/packages/python.txt"),
-            Self::CTools => include_str!("../../../ci/packages/c.txt"),
-        }
+    fn packages(self) -> Result<String> {
+        let list = match self {
+            Self::Network => "network.txt",
+            Self::VerbsBuild => "verbs-build.txt",
+            Self::Rdma => "rdma.txt",
+            Self::Libfabric => "libfabric.txt",
+            Self::CondaLibfabric => return Ok(String::new()),
+            Self::Python => "python.txt",
+            Self::CTools => "c.txt",
+        };
+        Ok(fs::read_to_string(workspace::root().join("ci/packages").join(list))?)
     }
 
     /// Why the machine does not meet it.
@@ -73,7 +74,8 @@ impl Need {
 }
 
 pub fn install(needs: &BTreeSet<Need>) -> Result<()> {
-    let lines = needs.iter().flat_map(|need| need.packages().lines());
+    let lists = needs.iter().map(|need| need.packages()).collect::<Result<Vec<_>>>()?;
+    let lines = lists.iter().flat_map(|list| list.lines());
     let listed: BTreeSet<&str> = lines.filter(|line| !line.starts_with('#')).collect();
     let installed = |name| holds(&format!("dpkg-query -Wf '${{db:Status-Status}}\\n' {name} | grep -x installed"));
     let absent: Vec<&str> = listed.into_iter().filter(|&name| !installed(name)).collect();
