@@ -31,9 +31,15 @@ pub fn load(providers: &[&str]) -> Result<()> {
     let is_wanted = |word: &&str| providers.iter().any(|provider| provider.contains(word));
     let defaults =
         DEFAULTS.iter().filter(|(words, ..)| words.iter().any(is_wanted)).map(|(_, name, value)| (*name, *value));
+    if is_wanted(&"verbs") {
+        // Without a shared receive queue, rxm may post a buffer again to a connection that it has just freed.
+        // It reads this at every query, so it stays set.
+        static SHARED_RECEIVES: OnceLock<()> = OnceLock::new();
+        SHARED_RECEIVES.get_or_init(|| with_defaults([("FI_OFI_RXM_USE_SRX", "1")].into_iter(), true, || ()));
+    }
     INITIALISED.get_or_init(|| {
         keeping_signals(|| {
-            with_defaults(defaults, || {
+            with_defaults(defaults, false, || {
                 if LIBRARY.get_or_init(open).is_ok() {
                     // libfabric starts its providers, and they read the environment, in the first query of any kind.
                     let _ = Query::new("farside").run();
@@ -112,10 +118,10 @@ fn belongs_to_libfabric(handler: usize) -> bool {
     ["libfabric", "libpsm", "libinfinipath", "-fi.so"].iter().any(|name| file.contains(name))
 }
 
-/// Runs `call` with those of `defaults` in the environment that the user has not set.
+/// Runs `call` with those of `defaults` in the environment that the user has not set, and may `keep` them.
 ///
 /// `setenv` may free the array that another thread is reading. This publishes a longer copy and frees nothing.
-fn with_defaults<'a>(defaults: impl Iterator<Item = (&'a str, &'a str)>, call: impl FnOnce()) {
+fn with_defaults<'a>(defaults: impl Iterator<Item = (&'a str, &'a str)>, keep: bool, call: impl FnOnce()) {
     unsafe extern "C" {
         static mut environ: *mut *mut c_char;
     }
@@ -138,6 +144,9 @@ fn with_defaults<'a>(defaults: impl Iterator<Item = (&'a str, &'a str)>, call: i
     let new = entries.leak().as_mut_ptr();
     variable.store(new, Ordering::Release);
     call();
+    if keep {
+        return;
+    }
     // If `call` set a variable itself, the C library has moved on to an array of its own, which must stay.
     let _ = variable.compare_exchange(new, old, Ordering::Release, Ordering::Relaxed);
 }
