@@ -59,7 +59,7 @@ pub fn run(Options { prefix, debug }: &Options) -> Result<()> {
         replace(&prefix.join(to), |to| fs::copy(from, to).map(drop))?;
     }
     replace(&prefix.join("lib/libfarside.so"), |to| symlink(SONAME, to))?;
-    let description = include_str!("../../bindings/c/farside.pc.in").replace("@VERSION@", VERSION);
+    let description = fs::read_to_string("bindings/c/farside.pc.in")?.replace("@VERSION@", VERSION);
     replace(&prefix.join("lib/pkgconfig/farside.pc"), |to| fs::write(to, description))?;
     println!("Installed in {prefix:?}. Add its lib/pkgconfig to PKG_CONFIG_PATH, and its lib to LD_LIBRARY_PATH.");
     Ok(())
