@@ -72,7 +72,8 @@ impl State {
 /// The context's end of a [`Tether`].
 pub struct Tethered(pub Arc<Tether>);
 
-impl Queue for Tethered {
+// SAFETY: it passes on what the queue inside reports, and closes links no later than asked.
+unsafe impl Queue for Tethered {
     fn open(&mut self, role: Role, peer: &[u8]) -> Result<(LinkId, Card)> {
         let mut state = lock(&self.0.state);
         let (inner, card) = state.queue.open(role, peer)?;

@@ -147,7 +147,11 @@ pub enum Sleep {
 /// A transmit side, a receive side and their completions, with one owner. No method blocks on a peer.
 ///
 /// Dropping a queue closes its links.
-pub trait Queue: Send {
+///
+/// # Safety
+/// Memory is freed on its word. So it reports work as ended at most once, and never touches what that work names after
+/// it is retired or its link is closed.
+pub unsafe trait Queue: Send {
     /// Starts a link to the domain whose [`Domain::card`] is `peer`.
     fn open(&mut self, role: Role, peer: &[u8]) -> Result<(LinkId, Card)>;
 

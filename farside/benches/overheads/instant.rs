@@ -62,7 +62,8 @@ impl Domain for Instant {
     }
 }
 
-impl Queue for InstantQueue {
+// SAFETY: it touches no memory, and reports each signalled piece of work once.
+unsafe impl Queue for InstantQueue {
     fn open(&mut self, _: Role, _: &[u8]) -> Result<(LinkId, Card)> {
         self.links += 1;
         Ok((LinkId(self.links), Card::default()))

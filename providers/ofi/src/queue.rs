@@ -116,7 +116,8 @@ impl OfiQueue {
     }
 }
 
-impl Queue for OfiQueue {
+// SAFETY: work ends only on libfabric's word, and closing an endpoint drops what it still holds.
+unsafe impl Queue for OfiQueue {
     /// The endpoint waits for `connect`, whose socket shows which address leads to the peer.
     fn open(&mut self, role: Role, peer: &[u8]) -> Result<(LinkId, Card)> {
         let file = (role == Role::Initiator && self.device.is_shm()).then(Turn::file).transpose()?;

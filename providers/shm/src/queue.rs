@@ -95,7 +95,8 @@ impl Connected {
     }
 }
 
-impl Queue for ShmQueue {
+// SAFETY: rings copy only while polled, and closing a link shuts the gate on the crew.
+unsafe impl Queue for ShmQueue {
     fn open(&mut self, role: Role, _peer: &[u8]) -> Result<(LinkId, Card)> {
         let (mapping, file) = (role == Role::Initiator).then(|| Mapping::create(FILE_BYTES)).transpose()?.unzip();
         Ok((LinkId(self.links.insert(Slot::Opened(role, mapping))), Card { bytes: Vec::new(), file }))

@@ -66,7 +66,8 @@ fn broken() -> Error {
     Error::new(ErrorKind::Transport, "the simulated link broke")
 }
 
-impl Queue for SimQueue {
+// SAFETY: work moves only inside `poll`, and is dropped with its link.
+unsafe impl Queue for SimQueue {
     fn open(&mut self, role: Role, _peer: &[u8]) -> Result<(LinkId, Card)> {
         let (cable, mut card) = (Arc::default(), Card::default());
         if role == Role::Initiator {

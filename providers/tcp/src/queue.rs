@@ -39,7 +39,8 @@ impl Slot {
     }
 }
 
-impl Queue for TcpQueue {
+// SAFETY: memory is touched only inside `poll`, for unretired work; the kernel holds lent pages itself.
+unsafe impl Queue for TcpQueue {
     fn open(&mut self, role: Role, _peer: &[u8]) -> Result<(LinkId, Card)> {
         Ok((LinkId(self.links.insert(Slot { role, link: None, active: false })), Card::default()))
     }

@@ -99,7 +99,8 @@ fn arrivals<'a>(link_of: &'a FxHashMap<u32, LinkId>, events: &'a mut Events) -> 
     }
 }
 
-impl Queue for VerbsQueue {
+// SAFETY: work ends only on the device's word, and `close` fences and destroys the queue pair.
+unsafe impl Queue for VerbsQueue {
     fn open(&mut self, role: Role, peer: &[u8]) -> Result<(LinkId, Card)> {
         let port = &self.port;
         port.device.check_process()?;

@@ -92,7 +92,9 @@ pub fn all() -> Result<Vec<Row>> {
         ("2.6", "libfabric 2.6", Need::CondaLibfabric, conda),
     ];
     for (version, library, need, settings) in libraries {
-        rows.extend(OFI_PROVIDERS.map(|(name, provider)| {
+        // The provider refuses rxm over tcp on 1.17, which is Debian 12's.
+        let providers = OFI_PROVIDERS.into_iter().filter(|(name, _)| (version, *name) != ("system", "rxm"));
+        rows.extend(providers.map(|(name, provider)| {
             let spec = format!("ofi:{provider}");
             Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}")).needs(need).provider(
                 &spec,
