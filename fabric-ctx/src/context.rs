@@ -49,6 +49,8 @@ pub struct Context {
     /// By domain, opened on first use.
     queues: Vec<Option<Box<dyn Queue>>>,
     events: Events,
+    /// How many sends and immediates have come.
+    pub(crate) arrivals: usize,
     ledger: Ledger,
     operations: Slab<Operation>,
     serials: u64,
@@ -116,6 +118,7 @@ impl Context {
             endpoints: endpoints.clone(),
             queues: fabric.domains.iter().map(|_| None).collect(),
             events: Events::with_capacity(256),
+            arrivals: 0,
             ledger: Ledger::default(),
             operations: Slab::new(),
             serials: 0,

@@ -24,6 +24,7 @@ impl Context {
             }
         }
         events.completions.drain(..).for_each(|completion| self.complete(completion));
+        self.arrivals = self.arrivals.wrapping_add(events.arrivals.len());
         for (link, arrival) in events.arrivals.drain(..) {
             let Some(&lane) = self.lane_of.get(&(domain, link)) else { continue };
             let outcome = match arrival {

@@ -24,6 +24,8 @@ use std::{
 const NAP: Duration = Duration::from_micros(500);
 /// How long the thread spins after it has delivered a message.
 const AFTERGLOW: Duration = Duration::from_micros(10);
+/// Bounds one [`Shared::poll`] while messages keep coming.
+const POLL_ROUNDS: usize = 256;
 /// A spinning thread offers its core to others after this long.
 const SELFISH: Duration = Duration::from_micros(3);
 
@@ -156,7 +158,13 @@ impl Shared {
     pub fn poll(&self) {
         self.with(|context| {
             if !context.armed || self.mailbox.poller.sleep(Some(Duration::ZERO)) {
-                context.advance();
+                // A device may hold more pieces of messages than one poll takes.
+                for _ in 0..POLL_ROUNDS {
+                    let before = context.arrivals;
+                    if !context.advance() || context.arrivals == before {
+                        break;
+                    }
+                }
             }
         });
     }
