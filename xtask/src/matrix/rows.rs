@@ -112,12 +112,14 @@ pub fn all() -> Result<Vec<Row>> {
     };
     let rdma = |name, what| Row { in_guest, ..Row::new(name, &format!("{what} {place}")).needs(Need::Rdma) };
     let rxm = "ofi:verbs;ofi_rxm";
+    // An emulated rxm endpoint is slow to open, and these modules open many. Every other libfabric row runs them.
+    let slow: &[&str] = if in_guest { &["churn", "crowd", "idle", "loss", "regions", "soak", "withheld"] } else { &[] };
     rows.extend([
         rdma("verbs", "verbs")
             .needs(Need::VerbsBuild)
             .provider(near, far, settings.clone())
             .check(Check::Tests(needs_rdma, settings.clone())),
-        rdma("ofi-verbs", "libfabric's verbs;ofi_rxm").needs(Need::Libfabric).provider(rxm, rxm, settings),
+        rdma("ofi-verbs", "libfabric's verbs;ofi_rxm").needs(Need::Libfabric).provider_but(rxm, rxm, settings, slow),
     ]);
     Ok(rows)
 }
@@ -152,12 +154,21 @@ impl Row {
 
     /// The conformance suite and a brief benchmark, from provider `near` to provider `far`.
     fn provider(self, near: &str, far: &str, settings: Step) -> Self {
+        self.provider_but(near, far, settings, &[])
+    }
+
+    /// As [`Row::provider`], without these modules of the suite.
+    fn provider_but(self, near: &str, far: &str, settings: Step, modules: &[&str]) -> Self {
+        let skips = modules.iter().map(|module| format!("--skip=::{module}::"));
         let ends = if near == far { near.into() } else { format!("{near}|{far}") };
         // Many of its tests mostly sleep. The guest is busy enough with one for each core.
         let threads = if self.in_guest { None } else { Some("--test-threads=4") };
         let bench = "bench --memory library,grant --region 2MiB --duration 10ms".split(' ');
         self.needs(Need::Network)
-            .check(Check::Tests(is_conformance, settings.clone().env("FARSIDE_TEST_PROVIDERS", ends).args(threads)))
+            .check(Check::Tests(
+                is_conformance,
+                settings.clone().env("FARSIDE_TEST_PROVIDERS", ends).args(threads).args(skips),
+            ))
             .check(Check::Farside(settings.args(bench).args(["--provider", near, "--peer-provider", far])))
     }
 }
