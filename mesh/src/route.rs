@@ -15,6 +15,8 @@ pub struct Path {
     pub rails: Vec<RailPath>,
     /// The peer's end of the control connection; `None` if that is a Unix socket on this host.
     pub socket: Option<SocketAddr>,
+    /// The interface at our end of that connection.
+    pub interface: Option<String>,
     /// Every other provider, with the reason that it lost.
     pub passed_over: Vec<PassedOver>,
 }
@@ -45,6 +47,7 @@ impl fmt::Display for Path {
         let devices: Vec<String> = self.rails.iter().map(name).collect();
         write!(f, "{} ({})", self.provider, devices.join(", "))?;
         self.socket.iter().try_for_each(|socket| write!(f, " to {socket}"))?;
+        self.interface.iter().try_for_each(|interface| write!(f, " on {interface}"))?;
         self.passed_over.iter().try_for_each(|other| write!(f, "; {other}"))
     }
 }
@@ -98,7 +101,13 @@ impl Router {
             via: self.domains[rail.local].via(contact(session, rail.remote)),
         };
         let (provider, rails) = (caps(&peer.rails()[0]).provider.clone(), peer.rails().iter().map(name).collect());
-        Path { provider, rails, socket: session.tcp(), passed_over: self.choose(session).1 }
+        Path {
+            provider,
+            rails,
+            socket: session.tcp(),
+            interface: session.interface(),
+            passed_over: self.choose(session).1,
+        }
     }
 
     fn choose(&self, session: &Session) -> (Vec<Rail>, Vec<PassedOver>) {

@@ -74,6 +74,11 @@ impl Listen {
     }
 }
 
+/// The name of the interface that has `ip`.
+pub(crate) fn interface_with(ip: IpAddr) -> Option<String> {
+    interfaces().ok()?.into_iter().find(|interface| interface.ip() == ip.to_canonical()).map(|interface| interface.name)
+}
+
 fn interfaces() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs().map_err(|cause| Error::os("list the network interfaces", cause))
 }

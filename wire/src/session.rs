@@ -5,6 +5,7 @@ mod strays;
 use crate::{
     Address, Channel, Credit, Hello, LinkReply, LinkRequest, Tally, channel,
     dial::{dial, failure},
+    listen::interface_with,
     message::{Control, Purpose, Token},
     poller::await_ready,
     switchboard::{Change, Shared},
@@ -113,6 +114,12 @@ impl Session {
     /// The peer's end of the first control socket; `None` if that is a Unix socket, and so on this host.
     pub fn tcp(&self) -> Option<SocketAddr> {
         self.tcp
+    }
+
+    /// The interface at our end of the control socket, if that is connected by TCP.
+    pub fn interface(&self) -> Option<String> {
+        let socket = lock(&self.state).socket.clone()?;
+        interface_with(SocketAddr::try_from(rustix::net::getsockname(socket).ok()?).ok()?.ip())
     }
 
     /// Whether this side dialled.

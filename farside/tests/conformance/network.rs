@@ -145,6 +145,7 @@ fn decoy_interfaces_are_passed_over(bed: &Bed) -> Outcome {
         report(bed, format_args!("{path}, {:?} after the hosts were begun", since.elapsed()));
         assert!(since.elapsed() < bed.timeout() / 2);
         assert_eq!([listed[0], path.socket.unwrap()].map(|socket| socket.ip().to_string()), ["172.17.0.1", "10.0.0.2"]);
+        assert_eq!(path.interface.as_deref(), Some("cable"));
         assert!(path.passed_over.iter().any(|other| other.provider == "shm" && !other.reason.is_empty()), "{path}");
         Ok(())
     })

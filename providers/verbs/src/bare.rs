@@ -31,7 +31,7 @@ pub struct Nic(Arc<Port>);
 ///
 /// ```no_run
 /// # use std::{sync::Arc, time::Duration};
-/// # fn exchange(_: farside_verbs::Coordinates) -> (farside_verbs::Coordinates, farside_verbs_core::DeviceKey) { todo!() }
+/// # fn exchange(_: farside_verbs::Coordinates) -> (farside_verbs::Coordinates, farside_verbs_core::DeviceKey) { unreachable!() }
 /// let nic = farside_verbs::Nic::open("mlx5_0")?;
 /// let object = nic.register(&Arc::new(vec![7; 4096].into()))?;
 /// let mut pair = nic.queue_pair(Duration::from_secs(30))?;

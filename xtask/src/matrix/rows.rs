@@ -57,7 +57,13 @@ pub fn all() -> Result<Vec<Row>> {
         Row::new("lint-docs", "cargo doc, without a warning")
             .needs(Need::VerbsBuild)
             .check(Check::Cargo("doc", Step::new("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
-        features("none", &[]),
+        Row::new("lint-fuzz", "rustfmt and clippy on the fuzzers")
+.command("cargo fmt --manifest-path fuzz/Cargo.toml --check")
+.check(Check::Command(
+Step::new("cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features --features=shm,tcp -- -D warnings")
+.env("CARGO_TARGET_DIR", workspace::target()?),
+)),
+features("none", &[]),
     ];
     rows.extend(FEATURES.map(|feature| features(feature, &[feature])));
     rows.extend([
