@@ -128,7 +128,9 @@ impl<'a> Lender<'a> {
         let (untouched, complete) = (found == before, found == after);
         if loan.writing && !untouched && !complete {
             let mut bytes = found.iter().zip(before.iter().zip(&after));
-            assert!(bytes.all(|(found, (old, new))| found == old || found == new), "stray bytes in {loan:?}");
+            // The source of a write that failed may be read after it is reused. Such a write is never notified.
+            let reused = &Quarantine::<()>::POISON;
+            assert!(bytes.all(|(found, (old, new))| [old, new, reused].contains(&found)), "stray bytes in {loan:?}");
             self.tally.count("writes cut short");
         }
         self.closed.admit(view, loan, Record { loan, untouched, complete, notified: false });

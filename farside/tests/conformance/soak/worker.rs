@@ -112,7 +112,7 @@ pub struct Quarantine<T> {
 }
 
 impl<T> Quarantine<T> {
-    const POISON: u8 = 0xa5;
+    pub const POISON: u8 = 0xa5;
 
     pub fn poison(view: &View) {
         view.write(0, &vec![Self::POISON; view.len()]).unwrap();
