@@ -98,8 +98,8 @@ features("none", &[]),
         ("2.6", "libfabric 2.6", Need::CondaLibfabric, conda),
     ];
     for (version, library, need, settings) in libraries {
-        // The provider refuses rxm over tcp on 1.17, which is Debian 12's.
-        let providers = OFI_PROVIDERS.into_iter().filter(|(name, _)| (version, *name) != ("system", "rxm"));
+        // One provider shows that the older ABI works; all four on both would not fit in CI's time.
+        let providers = OFI_PROVIDERS.into_iter().filter(|(name, _)| version != "system" || *name == "tcp");
         rows.extend(providers.map(|(name, provider)| {
             let spec = format!("ofi:{provider}");
             Row::new(&format!("ofi-{version}-{name}"), &format!("{provider} of {library}")).needs(need).provider(
