@@ -39,7 +39,7 @@ const JOINING: Duration = Duration::from_secs(5);
 /// The pause after the machine has withheld a descriptor.
 const RESPITE: Duration = Duration::from_millis(50);
 
-/// How a [`Server`] runs. `docs/object.md` has the defaults.
+/// How a [`Server`] runs. `docs/settings.md` has the defaults.
 #[derive(Clone, Debug)]
 pub struct ServerSettings {
     /// Where HTTP listens, as for [`farside::Builder::listen`]. By default loopback, on any free port.
