@@ -3,13 +3,21 @@
 // Until the suites are in.
 #![allow(dead_code)]
 
+mod contenders;
 mod options;
+mod report;
 mod results;
+mod stages;
+mod tools;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
 use options::Options;
-use std::process::ExitCode;
+use results::Run;
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 /// Times Farside beside its peers and the machine's limits.
 #[derive(Parser)]
@@ -23,6 +31,13 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Other {
+    /// Show what changed between two runs, each given as its folder or its JSON
+    Compare { old: PathBuf, new: PathBuf },
+    /// Print a stored run again, and remake its table and plot
+    Show { run: PathBuf },
+    /// One part of the run that is in a folder
+    #[command(hide = true)]
+    Stage { folder: PathBuf, name: String },
     /// One side of a contender
     #[command(hide = true)]
     Side {
@@ -33,9 +48,12 @@ enum Other {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let result: Result<()> = match cli.other {
-        Some(Other::Side { args }) => side(&args),
-        None => run(&cli.options),
+    let result = match cli.other {
+        None => stages::run_all(cli.options),
+        Some(Other::Compare { old, new }) => compare(&old, &new),
+        Some(Other::Show { run }) => show(&run),
+        Some(Other::Stage { folder, name }) => stages::run_one(&folder, &name),
+        Some(Other::Side { args }) => side::run(&args),
     };
     result.map_or_else(
         |error| {
@@ -46,11 +64,31 @@ fn main() -> ExitCode {
     )
 }
 
-fn side(args: &[String]) -> Result<()> {
-    bail!("there is no side {args:?}")
+fn compare(old: &Path, new: &Path) -> Result<()> {
+    report::print(&report::compare(&Run::load(old)?, &Run::load(new)?))
 }
 
-fn run(options: &Options) -> Result<()> {
-    options.check(&[], &[])?;
-    bail!("there are no suites")
+fn show(path: &Path) -> Result<()> {
+    let run = Run::load(path)?;
+    report::print(&report::page(&run))?;
+    report::write(&run, if path.is_dir() { path } else { path.parent().unwrap_or(path) })
+}
+
+// Until the sweep is in.
+mod side {
+    pub fn run(args: &[String]) -> anyhow::Result<()> {
+        anyhow::bail!("there is no side {args:?}")
+    }
+}
+
+// Until the sweep is in.
+mod sweep {
+    use crate::{options::Options, results::Cell, tools::Tools};
+
+    pub const SUITES: &[&str] = &[];
+    pub const PATHS: &[&str] = &["alloc", "user", "tcp", "veth", "verbs"];
+
+    pub fn run(_: &Options, _: &Tools, _: &mut dyn FnMut(Cell) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        Ok(())
+    }
 }

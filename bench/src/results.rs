@@ -1,6 +1,24 @@
 //! What a run measured. This is also the form of its JSON.
 
+use crate::options::Options;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use std::{fs, path::Path};
+
+const FILE: &str = "results.json";
+/// How the reason for an absence starts, if nothing is amiss.
+const SKIPPED: &str = "skipped: ";
+
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub date: String,
+    pub commit: String,
+    pub cpu: String,
+    pub kernel: String,
+    /// With the seed.
+    pub options: Options,
+    pub cells: Vec<Cell>,
+}
 
 /// One thing that was timed, with everyone who tried it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +52,7 @@ pub enum Unit {
     Micros,
     Bytes,
     CpuMillisPerGb,
+    Count,
 }
 
 /// One contender's figures in one cell.
@@ -48,7 +67,7 @@ pub struct Entry {
     pub absent: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Farside with default settings, through the suite's own interface. A cell has one.
@@ -60,7 +79,56 @@ pub enum Role {
     Limit,
 }
 
+impl Run {
+    /// `path` is a run's folder, or its JSON.
+    pub fn load(path: &Path) -> Result<Self> {
+        let file = if path.is_dir() { path.join(FILE) } else { path.into() };
+        let text = fs::read(&file).with_context(|| format!("cannot read {file:?}"))?;
+        serde_json::from_slice(&text).with_context(|| format!("{file:?} is not the JSON of a run"))
+    }
+
+    /// Replaces the JSON in one step, so that an interruption leaves a whole file.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let (file, new) = (folder.join(FILE), folder.join(FILE).with_added_extension("new"));
+        let saved = fs::write(&new, serde_json::to_vec(self)?).and_then(|()| fs::rename(&new, &file));
+        saved.with_context(|| format!("cannot write {file:?}"))
+    }
+}
+
+impl Cell {
+    /// What identifies it in any run.
+    pub fn label(&self) -> String {
+        format!("{}, {}: {}", self.suite, self.path, self.name)
+    }
+
+    /// The entry in this role with the lowest median, and that median.
+    pub fn best(&self, role: Role) -> Option<(&Entry, f64)> {
+        let entries = self.entries.iter().filter(|entry| entry.role == role);
+        entries.filter_map(|entry| Some((entry, entry.median()?))).min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// The best median in one role, as a multiple of the best in another.
+    pub fn ratio(&self, of: Role, to: Role) -> Option<f64> {
+        Some(self.best(of)?.1 / self.best(to)?.1).filter(|ratio| ratio.is_finite())
+    }
+}
+
 impl Entry {
+    pub fn absent(who: &str, role: Role, why: String) -> Self {
+        Self { who: who.into(), role, samples: Vec::new(), absent: Some(why) }
+    }
+
+    /// One that this machine, or the options, leave out.
+    pub fn skipped(who: &str, role: Role, why: &str) -> Self {
+        Self::absent(who, role, format!("{SKIPPED}{why}"))
+    }
+
+    /// Why it fails the run: Farside gave no figure, or somebody gave a wrong result.
+    pub fn failure(&self) -> Option<&str> {
+        let why = self.absent.as_deref().filter(|why| !why.starts_with(SKIPPED))?;
+        (self.role == Role::Farside || why.contains("wrong")).then_some(why)
+    }
+
     pub fn median(&self) -> Option<f64> {
         let mut sorted = self.samples.clone();
         sorted.sort_by(f64::total_cmp);

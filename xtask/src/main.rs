@@ -1,5 +1,6 @@
 //! Farside's chores, run as `cargo xtask`.
 
+mod bench;
 mod bindings;
 mod device;
 mod gpu;
@@ -30,6 +31,8 @@ enum Chore {
     TestGpu(gpu::Options),
     /// Kill, freeze and restart processes while they transfer, verifying every byte
     Soak(soak::Options),
+    /// Time Farside beside its peers and the machine's limits
+    Bench(bench::Options),
     /// Install the C library, OpenSHMEM and the commands
     Install(install::Options),
     /// Build the Python wheel for release, with every provider, into target/wheel
@@ -39,6 +42,7 @@ enum Chore {
 fn main() -> ExitCode {
     // Parsing comes before the change of folder, so that a relative path means what the user typed.
     let (chore, succeeded) = (Chore::parse(), |()| ExitCode::SUCCESS);
+    let here = std::env::current_dir().unwrap_or_else(|_| workspace::root().into());
     let result = std::env::set_current_dir(workspace::root()).map_err(Into::into).and_then(|()| match chore {
         Chore::TestMatrix(options) => matrix::run(&options),
         Chore::TestPython => bindings::test_python().map(succeeded),
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
         Chore::TestDevice(options) => device::run(&options).map(succeeded),
         Chore::TestGpu(options) => gpu::run(&options).map(succeeded),
         Chore::Soak(options) => soak::run(&options),
+        Chore::Bench(options) => bench::run(&options, &here),
         Chore::Install(options) => install::run(&options).map(succeeded),
         Chore::Wheel => bindings::wheel().map(succeeded),
     });
