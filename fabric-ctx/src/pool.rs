@@ -1,5 +1,6 @@
 //! Contexts for callers who do not own one.
 
+mod interrupt;
 mod shared;
 mod wakers;
 mod watched;
@@ -12,6 +13,7 @@ use crate::{
 };
 use farside_verbs_core::{Result, sync::lock};
 use farside_wire::{Channel, LinkReply, LinkRequest, engine_closed};
+pub use interrupt::interruptible;
 pub use shared::Shared;
 pub(crate) use shared::relax;
 use std::sync::{

@@ -12,6 +12,7 @@ mod provider;
 mod region;
 mod site;
 pub mod sync;
+mod weak;
 mod work;
 
 pub use atomic::{Atomic, AtomicOp, Width};
@@ -22,4 +23,5 @@ pub use memory::{Mapping, Memory, MemoryKind, gpu};
 pub use provider::{Card, Choice, Contact, Domain, Endpoint, LinkId, Queue, Registration, Role, Sleep, Wanted};
 pub use region::{DeviceKey, EngineId, InUse, Registered, Remote, RemoteKey};
 pub use site::Site;
+pub use weak::WeakMap;
 pub use work::{MAX_CHAINED, Op, Segment, Work};

@@ -3,7 +3,7 @@
 //! Only the thread ever sleeps on the context's descriptor. While callers come and go it naps instead, so that a loop
 //! of submits and waits pays for no wake-up, and work that is left alone is taken over within one nap.
 
-use super::wakers::HoldBack;
+use super::{interrupt, wakers::HoldBack};
 use crate::{
     Context, Job, Peer, Ticket,
     context::Ended,
@@ -116,7 +116,7 @@ impl Shared {
     /// Starts `job`, and gets its first work under way. If `peer` has its fill of operations, it waits for room.
     pub fn submit(&self, peer: &Arc<Peer>, job: Box<dyn Job>) -> Option<Ticket> {
         let mut job = Some(job);
-        let mut pause = Duration::from_micros(10);
+        let (mut pause, mut due) = (Duration::from_micros(10), None);
         loop {
             self.arrive();
             let step = self.with(|context| {
@@ -133,6 +133,9 @@ impl Shared {
                     pause = (2 * pause).min(Duration::from_millis(10));
                 }
                 None => return job.map(|job| job.end(Err(engine_closed()))).and(None),
+            }
+            if let Err(error) = interrupt::ask(&mut due) {
+                return job.map(|job| job.end(Err(error))).and(None);
             }
         }
     }
