@@ -1,4 +1,5 @@
-//! `cargo xtask test-python`, `test-c` and `wheel`. Each face is tested as its users get it: built, and then installed.
+//! `cargo xtask test-python`, `test-c`, `install-python` and `wheel`.
+//! Each face is tested as its users get it: built, and then installed.
 
 use crate::{install, matrix::Step, workspace};
 use anyhow::{Context, Result, ensure};
@@ -41,12 +42,30 @@ pub fn wheel() -> Result<()> {
     build_wheel(&python_tools()?, "--release --features ofi,verbs", &fresh("wheel")?).map(drop)
 }
 
+#[derive(clap::Args)]
+pub struct PythonOptions {
+    /// The interpreter, such as a virtual environment's bin/python
+    #[arg(value_parser = install::folder)]
+    python: PathBuf,
+    /// Build without optimisation, which is quicker
+    #[arg(long)]
+    debug: bool,
+}
+
+/// Returns the wheel.
+pub fn install_python(PythonOptions { python, debug }: &PythonOptions) -> Result<PathBuf> {
+    let (flag, folder) = if *debug { ("", "debug-wheel") } else { ("--release", "release-wheel") };
+    let options = format!("{flag} --features {}", install::providers());
+    let wheel = build_wheel(&python_tools()?, &options, &fresh(folder)?)?;
+    Step::new("-m pip install --quiet --no-index --force-reinstall").args([&wheel]).under(python).run_on_terminal()?;
+    Ok(wheel)
+}
+
 pub fn test_python() -> Result<()> {
     let tools = python_tools()?;
     let python = |line| Step::new(line).under(tools.join("python"));
     ["-m ruff format --check", "-m ruff check", "-m mypy"].into_iter().try_for_each(|l| python(l).run_on_terminal())?;
-    let wheel = build_wheel(&tools, &format!("--features {}", install::providers()), &fresh("debug-wheel")?)?;
-    python("-m pip install --quiet --no-index --force-reinstall").args([&wheel]).run_on_terminal()?;
+    let wheel = install_python(&PythonOptions { python: tools.join("python"), debug: true })?;
     python("-m mypy.stubtest farside --mypy-config-file pyproject.toml --ignore-unused-allowlist")
         .args(["--allowlist", "bindings/python/tests/stubtest-allowlist.txt"])
         .run_on_terminal()?;
@@ -65,7 +84,6 @@ pub fn test_c() -> Result<()> {
         ("api", "cc -std=c11", "c/tests/api.c", shared),
         ("job", "cc -std=c11", "c/tests/job.c", shared),
         ("mpi", "mpicc.openmpi -std=c11", "c/examples/mpi.c", shared),
-        ("kv", "cc -std=c11", "bench/kv.c", shared),
     ] {
         let line = format!("{compiler} -g -O1 -Wall -Wextra -Wpedantic -Werror \"$1\" {flags} -o bin/{name}");
         // With relative paths, no space in the workspace's own splits a flag.

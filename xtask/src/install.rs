@@ -30,7 +30,7 @@ pub struct Options {
 }
 
 /// Chores run in the workspace's root, so a relative path is resolved before they go there.
-fn folder(text: &str) -> Result<PathBuf> {
+pub fn folder(text: &str) -> Result<PathBuf> {
     ensure!(!text.starts_with('~'), "the shell did not expand the `~`; write $HOME in its place");
     Ok(std::path::absolute(text)?)
 }

@@ -35,6 +35,8 @@ enum Chore {
     Bench(bench::Options),
     /// Install the C library, OpenSHMEM and the commands
     Install(install::Options),
+    /// Build the Python package, and install it for an interpreter
+    InstallPython(bindings::PythonOptions),
     /// Build the Python wheel for release, with every provider, into target/wheel
     Wheel,
 }
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
         Chore::Soak(options) => soak::run(&options),
         Chore::Bench(options) => bench::run(&options, &here),
         Chore::Install(options) => install::run(&options).map(succeeded),
+        Chore::InstallPython(options) => bindings::install_python(&options).map(|_| ExitCode::SUCCESS),
         Chore::Wheel => bindings::wheel().map(succeeded),
     });
     result.unwrap_or_else(|error| {
