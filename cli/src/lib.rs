@@ -4,7 +4,7 @@ mod bench;
 mod info;
 #[cfg_attr(not(feature = "object"), path = "object_missing.rs")]
 mod object;
-mod units;
+pub mod units;
 
 use clap::Parser;
 use std::{
