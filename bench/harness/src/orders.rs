@@ -17,6 +17,8 @@ pub enum Order {
     Open(Opening),
     /// `Duration`: how long it took to connect to the processes with these cards.
     Connect(Vec<Vec<u8>>),
+    /// `()`, once every page of each peer's region has been written, if true; and the peers have done the same.
+    Touch(bool),
     /// `()`, once the sources of the first step of that seed hold a pattern.
     Stamp(Load, u64),
     /// `Option<u64>`: the first block among that step's destinations that does not hold the pattern.

@@ -2,7 +2,7 @@
 
 use crate::{
     Board,
-    driver::{self, Driver, Setup},
+    driver::{self, Batch, Driver, Setup},
     orders::{Line, Load, Opened, Opening, Order, Stage},
     plan::Step,
 };
@@ -44,6 +44,14 @@ pub fn obey(driver: &Driver) -> Result<()> {
                 side.board.leave();
                 side.serve(driver::WATCH, true, || {});
                 line.send(&took)
+            }
+            Order::Touch(works) => {
+                if works {
+                    side.touch_peers();
+                    side.board.leave();
+                }
+                side.serve(driver::WATCH, true, || {});
+                line.send(&())
             }
             Order::Stamp(load, seed) => {
                 side.blocks(&load, seed, true, |block, rng| rng.fill(block));
@@ -91,6 +99,18 @@ impl<'a> Side<'a> {
         let version = unsafe { CStr::from_ptr(version) }.to_string_lossy().into();
         let opened = Opened { version, card: card[..length].into(), atomics: driver.fetch_add.is_some(), open, enroll };
         Ok((Self { driver, board: Board::open(&board)?, rank, stage, region }, opened))
+    }
+
+    fn touch_peers(&self) {
+        let offsets: Vec<u64> = (0..self.stage.region - 8).step_by(4096).collect();
+        let (sizes, none) = (vec![8; offsets.len()], ptr::null());
+        for peer in 0..if self.rank == 0 { self.stage.targets as u64 } else { 1 } {
+            let (count, local, remote, sizes) = (sizes.len() as u64, offsets.as_ptr(), offsets.as_ptr(), sizes.as_ptr());
+            let batch = Batch { peer, write: 1, notify: 0, count, local, remote, sizes, size: 8, local_pages: none, remote_pages: none };
+            // SAFETY: the entries are within the regions, and the lists outlive `finish`.
+            unsafe { (self.driver.start)(0, &batch) };
+            (self.driver.finish)(0);
+        }
     }
 
     /// Visits this process's `sources`, or else its destinations, among the blocks of the first step of `seed`. Each
