@@ -1,13 +1,12 @@
 //! Times Farside beside its peers and the machine's limits. `cargo xtask bench` builds and runs this.
 
-// Until the suites are in.
-#![allow(dead_code)]
-
 mod contenders;
 mod options;
 mod report;
 mod results;
+mod side;
 mod stages;
+mod sweep;
 mod tools;
 
 use anyhow::Result;
@@ -72,23 +71,4 @@ fn show(path: &Path) -> Result<()> {
     let run = Run::load(path)?;
     report::print(&report::page(&run))?;
     report::write(&run, if path.is_dir() { path } else { path.parent().unwrap_or(path) })
-}
-
-// Until the sweep is in.
-mod side {
-    pub fn run(args: &[String]) -> anyhow::Result<()> {
-        anyhow::bail!("there is no side {args:?}")
-    }
-}
-
-// Until the sweep is in.
-mod sweep {
-    use crate::{options::Options, results::Cell, tools::Tools};
-
-    pub const SUITES: &[&str] = &[];
-    pub const PATHS: &[&str] = &["alloc", "user", "tcp", "veth", "verbs"];
-
-    pub fn run(_: &Options, _: &Tools, _: &mut dyn FnMut(Cell) -> anyhow::Result<()>) -> anyhow::Result<()> {
-        Ok(())
-    }
 }

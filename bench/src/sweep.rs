@@ -34,7 +34,8 @@ pub fn run(options: &Options, tools: &Tools, sink: Sink<'_>) -> Result<()> {
     for &path in PATHS.iter().filter(|path| options.wants_path(path)) {
         let network = Network::new(path)?;
         let mut contenders = contenders::on(network.transport, tools);
-        contenders.retain(|one| options.wants_who(&one.who) && (one.role != Role::Variant || VARIANT_PATHS.contains(&path)));
+        contenders
+            .retain(|one| options.wants_who(&one.who) && (one.role != Role::Variant || VARIANT_PATHS.contains(&path)));
         let arena = Arena { options, path, network, contenders };
         for group in trials::all(options.seed, options.region as u64) {
             arena.hold(&group, sink)?;
@@ -64,9 +65,12 @@ impl Arena<'_> {
     fn hold(&self, group: &Group, sink: Sink<'_>) -> Result<()> {
         let invited = self.contenders.iter().filter(|one| {
             let stage = &group.stage;
-            (group.variants || one.role != Role::Variant) && stage.lanes <= one.max_lanes && stage.targets as u64 <= one.max_peers
+            (group.variants || one.role != Role::Variant)
+                && stage.lanes <= one.max_lanes
+                && stage.targets as u64 <= one.max_peers
         });
-        let mut seats: Vec<Seat> = invited.map(|contender| Seat { contender, crew: None, reports: Ok(Vec::new()) }).collect();
+        let mut seats: Vec<Seat> =
+            invited.map(|contender| Seat { contender, crew: None, reports: Ok(Vec::new()) }).collect();
         for (trial, seed) in group.trials.iter().zip(self.options.seed << 20..) {
             let mut readings = trial.readings();
             readings.retain(|(suite, name, ..)| self.options.wants_suite(suite) && self.options.wants_cell(name));
@@ -78,18 +82,25 @@ impl Arena<'_> {
                 seat.reports = Ok(Vec::new());
                 seat.attempt(|seat| seat.prepare(self, group, &trial.load, seed));
             }
-            seats.retain(|seat| trial.load.method != Method::FetchAdd || seat.crew.as_ref().is_none_or(|crew| crew.opened.atomics));
+            seats.retain(|seat| {
+                trial.load.method != Method::FetchAdd || seat.crew.as_ref().is_none_or(|crew| crew.opened.atomics)
+            });
             let mut rounds = || self.rounds(&mut seats, &trial.load, seed);
-            if group.busy { Cores::half(true, false)?.busy_during(rounds)? } else { rounds() }
+            if group.busy {
+                Cores::half(true, false)?.busy_during(rounds)?
+            } else {
+                rounds()
+            }
             for (suite, name, unit, figure) in readings {
                 let entries = seats.iter().map(|seat| seat.entry(&trial.load, figure)).collect();
                 let Load { shape, write, .. } = trial.load;
                 let drawn = Some(trials::describe(&shape)).filter(|drawn| shape.count > 0 && !name.ends_with(drawn));
-                let batch = (trial.load.method == Method::Cold && unit == Unit::Micros && shape.count > 0).then(|| Batch {
-                    write,
-                    block_bytes: shape.bytes() / shape.count,
-                    bytes: shape.bytes() * trial.load.flight * trial.load.targets as u64,
-                });
+                let batch =
+                    (trial.load.method == Method::Cold && unit == Unit::Micros && shape.count > 0).then(|| Batch {
+                        write,
+                        block_bytes: shape.bytes() / shape.count,
+                        bytes: shape.bytes() * trial.load.flight * trial.load.targets as u64,
+                    });
                 sink(Cell { suite: suite.into(), path: self.path.into(), name, drawn, unit, batch, entries })?;
             }
         }
@@ -98,7 +109,8 @@ impl Arena<'_> {
 
     fn rounds(&self, seats: &mut [&mut Seat<'_>], load: &Load, seed: u64) {
         // A percentile needs more than a few notifications, and a crowd needs several time slices.
-        let long = matches!(load.method, Method::Latency(idle) if !idle.is_zero()) || load.lanes > 1 || load.targets > 1;
+        let long =
+            matches!(load.method, Method::Latency(idle) if !idle.is_zero()) || load.lanes > 1 || load.targets > 1;
         let duration = self.options.turn * if long { 4 } else { 1 };
         for round in 0..self.options.rounds {
             let first = |seat: &Seat<'_>| Some(seat.reports.as_ref().ok()?.first()?.mean);
@@ -109,7 +121,9 @@ impl Arena<'_> {
                 // One turn is enough for a peer that is both slow and far behind another.
                 let hopeless = first(seat).is_some_and(|mean| mean > 3.0 * best && mean > duration.as_micros() as f64);
                 if round == 0 || !hopeless || seat.contender.role != Role::Peer {
-                    seat.attempt(|seat| seat.take(Turn { load: *load, seed: seed ^ (round as u64 + 1) << 10, duration }));
+                    seat.attempt(|seat| {
+                        seat.take(Turn { load: *load, seed: seed ^ (round as u64 + 1) << 10, duration })
+                    });
                 }
             }
         }
@@ -133,7 +147,9 @@ impl Trial {
             ],
         };
         if suite == "kv" {
-            all.push(("cpu", name.clone(), Unit::CpuMillisPerGb, |one| one.cpu.as_secs_f64() * 1e12 / one.bytes as f64));
+            all.push(("cpu", name.clone(), Unit::CpuMillisPerGb, |one| {
+                one.cpu.as_secs_f64() * 1e12 / one.bytes as f64
+            }));
         }
         all
     }

@@ -91,7 +91,11 @@ impl Shape {
 
     /// The shape that a caller would make of this by merging each run, in the order given.
     pub(crate) fn merged(&self) -> Self {
-        if self.reversed { *self } else { Self { count: self.count / self.run, size: self.size * self.run, run: 1, ..*self } }
+        if self.reversed {
+            *self
+        } else {
+            Self { count: self.count / self.run, size: self.size * self.run, run: 1, ..*self }
+        }
     }
 }
 
@@ -119,7 +123,8 @@ mod tests {
             let (run, layers, size) = (rng.u64(1..5), rng.u64(1..4), rng.u64(1..100));
             let plain = Shape::new(rng.u64(..20) * run * layers, size);
             let plain = Shape { reversed: rng.bool(), unaligned: rng.bool(), ..plain };
-            let shape = if rng.bool() { Shape { run, layers, ..plain } } else { Shape { largest: Some(size * 9), ..plain } };
+            let shape =
+                if rng.bool() { Shape { run, layers, ..plain } } else { Shape { largest: Some(size * 9), ..plain } };
             let (start, mut lists) = (size * 9 * rng.u64(..3), Lists::default());
             let window = start..start + shape.span() + rng.u64(..2) * rng.u64(..5000);
             shape.draw(&mut rng, &window, &mut lists);

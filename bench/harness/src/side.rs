@@ -105,8 +105,20 @@ impl<'a> Side<'a> {
         let offsets: Vec<u64> = (0..self.stage.region - 8).step_by(4096).collect();
         let (sizes, none) = (vec![8; offsets.len()], ptr::null());
         for peer in 0..if self.rank == 0 { self.stage.targets as u64 } else { 1 } {
-            let (count, local, remote, sizes) = (sizes.len() as u64, offsets.as_ptr(), offsets.as_ptr(), sizes.as_ptr());
-            let batch = Batch { peer, write: 1, notify: 0, count, local, remote, sizes, size: 8, local_pages: none, remote_pages: none };
+            let (count, local, remote, sizes) =
+                (sizes.len() as u64, offsets.as_ptr(), offsets.as_ptr(), sizes.as_ptr());
+            let batch = Batch {
+                peer,
+                write: 1,
+                notify: 0,
+                count,
+                local,
+                remote,
+                sizes,
+                size: 8,
+                local_pages: none,
+                remote_pages: none,
+            };
             // SAFETY: the entries are within the regions, and the lists outlive `finish`.
             unsafe { (self.driver.start)(0, &batch) };
             (self.driver.finish)(0);
@@ -117,7 +129,8 @@ impl<'a> Side<'a> {
     /// comes with a generator that is in the same state at the other end. No batch may be under way.
     pub fn blocks(&self, load: &Load, seed: u64, sources: bool, mut visit: impl FnMut(&mut [u8], &mut Rng)) {
         for (rank, lane) in load.initiators().flat_map(|rank| (0..load.lanes).map(move |lane| (rank, lane))) {
-            let (mut step, mut rng) = (Step::new(load, self.stage.region, rank, lane, false), load.rng(seed, rank, lane));
+            let (mut step, mut rng) =
+                (Step::new(load, self.stage.region, rank, lane, false), load.rng(seed, rank, lane));
             step.draw(&mut rng);
             for part in &step.parts {
                 let (owner, offsets) =

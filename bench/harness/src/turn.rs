@@ -89,9 +89,14 @@ impl Side<'_> {
             Method::Cold if turn.load.lanes > 1 => {
                 let since = Instant::now();
                 let mut tallies: Vec<Tally> = thread::scope(|scope| {
-                    let others: Vec<_> = (1..turn.load.lanes).map(|lane| scope.spawn(move || self.cold(turn, lane))).collect();
+                    let others: Vec<_> =
+                        (1..turn.load.lanes).map(|lane| scope.spawn(move || self.cold(turn, lane))).collect();
                     let first = self.cold(turn, 0);
-                    others.into_iter().map(|other| other.join().expect("a lane does not panic")).chain([first]).collect()
+                    others
+                        .into_iter()
+                        .map(|other| other.join().expect("a lane does not panic"))
+                        .chain([first])
+                        .collect()
                 });
                 // A lane that waits for a core is neither drawing nor on its own clock, so all share one.
                 let whole = (tallies.iter().map(|tally| tally.steps).sum(), since.elapsed());
@@ -174,7 +179,11 @@ impl Side<'_> {
             let (count, since) = (self.board.rank(1).sent.fetch_add(1, SeqCst) + 1, Instant::now());
             self.start(0, &step);
             (self.driver.finish)(0);
-            if load.write { self.await_heard(load, 1, count) } else { ours(consume) }
+            if load.write {
+                self.await_heard(load, 1, count)
+            } else {
+                ours(consume)
+            }
             let took = since.elapsed();
             self.await_heard(load, 1, count);
             (1, took)

@@ -53,7 +53,9 @@ fn rdma_hosts() -> Result<[String; 2]> {
     for device in devices {
         let name = std::fs::read_to_string(device.path().join("ports/1/gid_attrs/ndevs/0")).unwrap_or_default();
         let interfaces = if_addrs::get_if_addrs()?.into_iter();
-        hosts.extend(interfaces.filter(|found| found.name == name.trim()).map(|found| found.ip()).find(|ip| ip.is_ipv4()));
+        hosts.extend(
+            interfaces.filter(|found| found.name == name.trim()).map(|found| found.ip()).find(|ip| ip.is_ipv4()),
+        );
     }
     let ends = hosts.last().zip(hosts.first()).context("there is no RoCE device with an IPv4 address")?;
     Ok([ends.0.to_string(), ends.1.to_string()])

@@ -44,7 +44,8 @@ pub fn run(arena: &Arena<'_>, sink: Sink<'_>) -> Result<()> {
 
 /// Starts a crew, and says how long it took to connect and to notify each target. Many libraries connect on first use.
 fn greeted(arena: &Arena<'_>, contender: &Contender, region: u64, targets: usize) -> Result<(Crew, f64)> {
-    let mut crew = Crew::start(contender, &arena.network, Stage { region, lanes: 1, targets, huge_pages: true }, false)?;
+    let mut crew =
+        Crew::start(contender, &arena.network, Stage { region, lanes: 1, targets, huge_pages: true }, false)?;
     let load = Load { targets, ..trials::plain(Shape::new(1, 8), true) };
     let took = micros(crew.connect) + crew.take(Turn { load, seed: 0, duration: Duration::ZERO })?.mean;
     Ok((crew, took))
@@ -62,7 +63,8 @@ fn measure<const N: usize>(
         return Ok(());
     }
     let libraries = arena.contenders.iter().filter(|one| matches!(one.role, Role::Farside | Role::Peer));
-    let mut seats: Vec<_> = libraries.filter(|one| targets as u64 <= one.max_peers).map(|one| (one, Ok(Vec::new()))).collect();
+    let mut seats: Vec<_> =
+        libraries.filter(|one| targets as u64 <= one.max_peers).map(|one| (one, Ok(Vec::new()))).collect();
     for _ in 0..arena.options.rounds.min(if targets == 1 { 5 } else { 3 }) {
         for (contender, outcome) in &mut seats {
             if let Ok(samples) = outcome
