@@ -64,7 +64,8 @@ struct bench_driver {
     uint64_t (*card)(void *card);
     /* Connects every lane to a peer, which calls connect or progress meanwhile. */
     void (*connect)(uint64_t peer, const void *card, uint64_t length);
-    /* May be null. Called off the clock, before any batch whose `local_pages` count pages of `size` bytes. */
+    /* May be null. Called off the clock before each turn, with the size of the pages that `local_pages` will count,
+     * or 0 if there are none. */
     void (*prepare)(uint64_t size);
     /* Starts a batch, whose notification must follow its data. Several may be started before finish. */
     void (*start)(uint64_t lane, const struct bench_batch *batch);

@@ -94,6 +94,7 @@ unsafe extern "C" fn connect(index: u64, card: *const u8, length: u64) {
 }
 
 extern "C" fn prepare(size: u64) {
+    let size = size.max(1);
     let theirs = PEERS.iter().map_while(OnceLock::get).map(|(peer, remote)| must(peer.pages([remote], size as usize)));
     let pages = (must(ENGINE.wait().pages([&REGION.wait().0], size as usize)), theirs.collect());
     *PAGES.write().expect("no holder panics") = Some(pages);

@@ -36,8 +36,8 @@ impl Side<'_> {
     pub fn take(&self, turn: &Turn) -> Result<Report> {
         let load = &turn.load;
         let mut first = self.step(load, 0, 0);
-        if let (Some(prepare), Some(page)) = (self.driver.prepare, first.page()) {
-            prepare(page);
+        if let Some(prepare) = self.driver.prepare {
+            prepare(first.page().unwrap_or(0));
         }
         let (cpu, mut report, mut drawing) = (time(ProcessCPUTime), Report::default(), Duration::ZERO);
         if load.initiators().contains(&self.rank) {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::{
+    iter,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
@@ -37,8 +38,9 @@ impl Cores {
     pub fn busy_during<T>(&self, action: impl FnOnce() -> T) -> Result<T> {
         // Relaxed: the flag carries nothing else.
         let done = AtomicBool::new(false);
+        let work = || iter::repeat(()).take_while(|()| !done.load(Relaxed)).count();
         thread::scope(|scope| {
-            let spin = |&core: &usize| Self(vec![core]).within(|| _ = scope.spawn(|| while !done.load(Relaxed) {}));
+            let spin = |&core: &usize| Self(vec![core]).within(|| _ = scope.spawn(work));
             let result = self.0.iter().try_for_each(spin).map(|()| action());
             done.store(true, Relaxed);
             result

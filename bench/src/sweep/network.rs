@@ -21,14 +21,14 @@ pub struct Network {
     namespaces: Vec<Namespace>,
 }
 
-/// A namespace, with its own view of `/sys`, which lasts while a shell in it waits for its input to end.
+/// A namespace, with its own `/sys` and `/dev/shm`, which lasts while a shell in it waits for its input to end.
 struct Namespace(Child);
 
 impl Network {
     pub fn new(path: &str) -> Result<Self> {
         let (transport, hosts, namespaces) = match path {
-            "alloc" => (Transport::Alloc, LOOPBACK, Vec::new()),
-            "user" => (Transport::User, LOOPBACK, Vec::new()),
+            "alloc" => (Transport::Alloc, LOOPBACK, vec![Namespace::new("true")?]),
+            "user" => (Transport::User, LOOPBACK, vec![Namespace::new("true")?]),
             "tcp" => (Transport::Tcp, LOOPBACK, vec![Namespace::new(RENO)?]),
             "ofi" => (Transport::Ofi, LOOPBACK, vec![Namespace::new(RENO)?]),
             "veth" => (Transport::Tcp, VETH, Namespace::pair(RENO)?),
@@ -63,7 +63,9 @@ fn rdma_hosts() -> Result<[String; 2]> {
 
 impl Namespace {
     fn new(script: &str) -> Result<Self> {
-        let script = format!("set -e; mount -t sysfs sysfs /sys; ip link set lo up; {script}; echo; read _ || true");
+        // Libraries list interfaces in the one, and leave files in the other when they are killed.
+        let mounts = "mount -t sysfs sysfs /sys; mount -t tmpfs tmpfs /dev/shm";
+        let script = format!("set -e; {mounts}; ip link set lo up; {script}; echo; read _ || true");
         let mut command = Command::new("unshare");
         command.args(["--net", "--mount", "sh", "-c", &script]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut namespace = Self(command.spawn().context("cannot run unshare; install util-linux")?);
