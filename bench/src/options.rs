@@ -14,7 +14,7 @@ pub struct Options {
     /// Only these paths
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = plain)]
     pub path: Vec<String>,
-    /// Only contenders with one of these in their name
+    /// Only contenders with one of these in their name; `=farside` is just the one of that name
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = plain)]
     pub who: Vec<String>,
     /// Only cells with this in their name. May be given several times
@@ -64,7 +64,8 @@ impl Options {
     }
 
     pub fn wants_who(&self, who: &str) -> bool {
-        passes(&self.who, |asked| who.to_lowercase().contains(asked))
+        let who = who.to_lowercase();
+        passes(&self.who, |asked| asked.strip_prefix('=').map_or(who.contains(asked), |whole| who == whole))
     }
 
     pub fn wants_cell(&self, name: &str) -> bool {
