@@ -41,17 +41,24 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let may_skip = !env::var("CI").is_ok_and(|ci| ci.eq_ignore_ascii_case("true") || ci == "1");
     let (runner, queue) = (Runner::new()?, Mutex::new(rows.iter().enumerate()));
+    // The first rows take turns at cargo's lock, and the last ones are the longest. So a second worker starts there.
+    let next = |worker| {
+        let mut queue = queue.lock().ok()?;
+        let (index, row) = if worker == 1 { queue.next_back() } else { queue.next() }?;
+        println!("[{}/{}] {}: {}", rows.len() - queue.len(), rows.len(), row.name, row.about);
+        Some((index, row))
+    };
     let run_row = |(index, row): (usize, &Row)| {
-        println!("[{}/{}] {}: {}", index + 1, rows.len(), row.name, row.about);
         let outcome = match row.needs.iter().find_map(|need| need.missing()) {
             Some(reason) => Ok(Outcome::not_run(&row.name, &reason, may_skip)),
             None => runner.run(row),
         };
         (index, outcome)
     };
-    let work = || iter::from_fn(|| queue.lock().ok()?.next()).map(run_row).collect::<Vec<_>>();
+    let work = |worker| iter::from_fn(|| next(worker)).map(run_row).collect::<Vec<_>>();
     let outcomes: BTreeMap<_, _> = thread::scope(|scope| {
-        let workers: Vec<_> = (0..options.jobs.get().min(rows.len())).map(|_| scope.spawn(work)).collect();
+        let workers: Vec<_> =
+            (0..options.jobs.get().min(rows.len())).map(|worker| scope.spawn(move || work(worker))).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a worker does not panic")).collect()
     });
     let outcomes = outcomes.into_values().collect::<Result<Vec<_>>>()?;
