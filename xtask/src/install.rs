@@ -88,7 +88,8 @@ pub fn run(Options { prefix, debug }: &Options) -> Result<()> {
     ] {
         replace(&prefix.join(to), |to| fs::write(to, text))?;
     }
-    println!("Installed in {prefix:?}. Add its lib/pkgconfig to PKG_CONFIG_PATH, and its lib to LD_LIBRARY_PATH.");
+    println!("Installed in {prefix:?}.");
+    println!("Add its bin to PATH, its lib/pkgconfig to PKG_CONFIG_PATH, and its lib to LD_LIBRARY_PATH.");
     Ok(())
 }
 
