@@ -196,6 +196,9 @@ impl Row {
         // Many of its tests mostly sleep. The guest is busy enough with one for each core.
         let threads = if self.in_guest { None } else { Some("--test-threads=4") };
         let bench = "bench --memory library,grant --region 2MiB --duration 10ms".split(' ');
+        // The KV shapes take most of a minute there, and the suite has moved such batches.
+        let shape = ["--blocks=64", "--only=batches,messages,grants"].into_iter().filter(|_| self.in_guest);
+        let bench: Vec<&str> = bench.chain(shape).collect();
         self.needs(Need::Network)
             .check(Check::Tests(
                 is_conformance,
