@@ -15,7 +15,8 @@ import numpy as np
 from harness import CONFIRMS, NAP, SERVE, Batch, Driver, numbers, serve
 
 SETTINGS = {
-    "MC_LOG_LEVEL": "WARNING",
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": "2",
     "MC_TCP_SLICE_SIZE": str(4 << 20),
     # With the default queue, a batch of 4096 blocks fails.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-from harness import Batch, Driver, Numbers, numbers, serve
+from harness import SERVE, Batch, Driver, Numbers, numbers, serve
 
 SIOCGIFADDR = 0x8915
 # A call from the harness costs about as much as a poll.
@@ -26,10 +26,10 @@ class Nixl(Driver):
             os.environ["UCX_NET_DEVICES"] = interface(host)
         import nixl_cu12 as nixl
 
-        sync = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW if lanes > 1 else None
+        sync = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT if lanes > 1 else None
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[], sync_mode=sync)
         self.agent = nixl.nixl_agent(f"rank {rank}", config)
-        self.agent.create_backend("UCX", {"ucx_error_handling_mode": "none", "num_workers": str(lanes)})
+        self.agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
         self.peers: dict[int, tuple[str, int, int]] = {}
         self.pages: dict[tuple[int, int], tuple[Any, Any]] = {}
         self.started: list[list[tuple[Any, str]]] = [[] for _ in range(lanes)]
@@ -97,6 +97,9 @@ class Nixl(Driver):
             if state != "DONE":
                 raise RuntimeError(f"a transfer ended in state {state}")
             request.release()
+        if not self.started[lane]:
+            # A notification alone has no handle, and may be waiting for room.
+            self.progress(SERVE)
         self.started[lane].clear()
 
     def progress(self, patience: int) -> int:
