@@ -6,6 +6,7 @@ mod report;
 mod results;
 mod side;
 mod stages;
+mod suites;
 mod sweep;
 mod tools;
 
@@ -37,6 +38,9 @@ enum Other {
     /// One part of the run that is in a folder
     #[command(hide = true)]
     Stage { folder: PathBuf, name: String },
+    /// The second process of a suite
+    #[command(hide = true)]
+    Target { json: String },
     /// One side of a contender
     #[command(hide = true)]
     Side {
@@ -52,6 +56,7 @@ fn main() -> ExitCode {
         Some(Other::Compare { old, new }) => compare(&old, &new),
         Some(Other::Show { run }) => show(&run),
         Some(Other::Stage { folder, name }) => stages::run_one(&folder, &name),
+        Some(Other::Target { json }) => suites::target::run(&json),
         Some(Other::Side { args }) => side::run(&args),
     };
     result.map_or_else(

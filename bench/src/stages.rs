@@ -4,6 +4,7 @@ use crate::{
     options::Options,
     report,
     results::{Cell, Entry, Run},
+    suites::{PARTS, Part, install_nginx},
     sweep,
     tools::{self, Tools},
 };
@@ -22,10 +23,14 @@ const TOOLS: &str = "tools.json";
 /// The most that the emulated guest gets through in a few minutes.
 const GUEST_REGION: usize = 16 << 20;
 const GUEST_ROUNDS: usize = 3;
+const GUEST_SUITE: &str = "kv";
 
 pub fn run_all(options: Options) -> Result<()> {
     options.check(&suites(), &paths())?;
     let tools = tools::install(!options.no_peers)?;
+    if let Some(installed) = tools.installed.as_ref().filter(|_| options.wants_suite("objects")) {
+        install_nginx(installed).unwrap_or_else(|error| eprintln!("Going on without nginx: {error:#}"));
+    }
     let run = describe(options)?;
     let folder = folder(&run, &tools)?;
     fs::write(folder.join(TOOLS), serde_json::to_vec(&tools)?)?;
@@ -34,7 +39,11 @@ pub fn run_all(options: Options) -> Result<()> {
 
     let mut failures = Vec::new();
     for name in wanted(&run.options) {
-        let mut command = if name == VERBS { with_rdma(&folder) } else { in_namespace() };
+        let mut command = match part(name) {
+            None if name == VERBS => with_rdma(&folder),
+            Some(part) if !part.has_network => Command::new("env"),
+            _ => in_namespace(),
+        };
         let status = command.arg(&tools.bench).arg("stage").arg(&folder).arg(name).status();
         let status = status.with_context(|| format!("cannot run {:?}", command.get_program()))?;
         failures.extend((!status.success()).then(|| format!("the stage `{name}` failed ({status})")));
@@ -64,28 +73,37 @@ pub fn run_one(folder: &Path, name: &str) -> Result<()> {
     options.path = paths().into_iter().filter(is_ours).map(String::from).collect();
     if env::var_os("RXE_VM").is_some() {
         (options.region, options.rounds) = (options.region.min(GUEST_REGION), options.rounds.min(GUEST_ROUNDS));
+        options.suite.extend(options.suite.is_empty().then(|| GUEST_SUITE.into()));
     }
     let mut record = |cell: Cell| {
         report::print(&report::row(run.cells.last(), &cell))?;
         run.cells.push(cell);
         run.save(folder)
     };
-    sweep::run(&options, &tools, &mut record)
+    match part(name) {
+        Some(part) => part.run(&options, &tools, &mut record),
+        None => sweep::run(&options, &tools, &mut record),
+    }
+}
+
+fn part(name: &str) -> Option<&'static Part> {
+    PARTS.iter().find(|part| part.name == name)
 }
 
 fn suites() -> Vec<&'static str> {
-    Vec::from_iter(BTreeSet::from_iter(sweep::SUITES.iter().copied()))
+    Vec::from_iter(BTreeSet::from_iter(sweep::SUITES.iter().copied().chain(PARTS.iter().map(|part| part.suite))))
 }
 
 fn paths() -> Vec<&'static str> {
-    Vec::from_iter(BTreeSet::from_iter(sweep::PATHS.iter().copied()))
+    Vec::from_iter(BTreeSet::from_iter(sweep::PATHS.iter().chain(PARTS.iter().flat_map(|part| part.paths)).copied()))
 }
 
 /// The stages that the filters leave something of.
 fn wanted(options: &Options) -> Vec<&'static str> {
     let sweeps = sweep::SUITES.iter().any(|suite| options.wants_suite(suite));
-    let ordinary = paths().into_iter().any(|path| path != VERBS && options.wants_path(path));
+    let ordinary = sweep::PATHS.iter().any(|&path| path != VERBS && options.wants_path(path));
     let mut stages = Vec::from_iter((sweeps && ordinary).then_some(SWEEP));
+    stages.extend(PARTS.iter().filter(|part| part.is_wanted(options)).map(|part| part.name));
     match sweeps && options.wants_path(VERBS) {
         true if cfg!(feature = "verbs") => stages.push(VERBS),
         true => {
@@ -113,7 +131,7 @@ fn with_rdma(folder: &Path) -> Command {
     guest
 }
 
-fn workspace() -> &'static Path {
+pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this package is a folder of the workspace")
 }
 

@@ -25,7 +25,8 @@ pub fn run(Options { args }: &Options, here: &Path) -> Result<ExitCode> {
     let has = |text| args.iter().any(|word| word.to_string_lossy().to_lowercase().contains(text));
     let wants_verbs = has("verbs") || !has("--path");
     let verbs = if wants_verbs && Need::VerbsBuild.missing().is_none() { ",verbs" } else { "" };
-    Step::new(&format!("cargo build --release -p farside-bench --features ofi{verbs}")).run_on_terminal()?;
+    let cuda = if Path::new("/dev/nvidiactl").exists() { ",cuda" } else { "" };
+    Step::new(&format!("cargo build --release -p farside-bench --features ofi{verbs}{cuda}")).run_on_terminal()?;
     let program = workspace::target()?.join("release/farside-bench");
     Err(Command::new(&program).args(args).current_dir(here).exec()).with_context(|| format!("cannot run {program:?}"))
 }
