@@ -55,8 +55,11 @@ impl Bench<'_> {
         if !self.wants(path, figures) || contenders.is_empty() {
             return Ok(());
         }
-        for _ in 0..self.options.rounds {
-            for (contender, turns) in contenders.iter_mut().filter(|(contender, _)| contender.entry.absent.is_none()) {
+        for round in 0..self.options.rounds {
+            // Each in turn goes first.
+            let first = round % contenders.len();
+            let (last, first) = contenders.split_at_mut(first);
+            for (contender, turns) in first.iter_mut().chain(last).filter(|(one, _)| one.entry.absent.is_none()) {
                 match (contender.turn)() {
                     Ok(values) => turns.push(values),
                     Err(error) => (*turns, contender.entry.absent) = (Vec::new(), Some(format!("{error:#}"))),
