@@ -7,7 +7,9 @@ import ctypes
 import json
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -35,7 +37,8 @@ class Mooncake(Driver):
         self.opcodes = engine.TransferOpcode.Read, engine.TransferOpcode.Write
         self.notice = engine.TransferNotify(str(rank), ".")
         self.engine = engine.TransferEngine()
-        check(self.engine.initialize(host, "P2PHANDSHAKE", "tcp", ""))
+        with silenced():  # It logs an error even when all is well.
+            check(self.engine.initialize(host, "P2PHANDSHAKE", "tcp", ""))
         self.name = f"{host}:{self.engine.get_rpc_port()}"
         # A notification cannot travel alone, so it follows a write of this word.
         self.word = ctypes.c_uint64()
@@ -87,6 +90,16 @@ class Mooncake(Driver):
         time.sleep(NAP) if patience == SERVE else os.sched_yield()
         self.notified += len(self.engine.get_notifies())
         return self.notified
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def check(status: int) -> None:

@@ -98,7 +98,8 @@ fn others(transport: Transport, installed: &Installed) -> Vec<Contender> {
             Contender { reads: false, both_ways: false, ..limit("tcp") },
         ],
         Transport::Ofi => vec![newest(libfabric("tcp", "ordered"))],
-        Transport::Verbs => vec![libfabric("verbs;ofi_rxm", "ordered")],
+        // Soft-RoCE refuses the queue that rxm would make for its default of 1024 peers.
+        Transport::Verbs => vec![libfabric("verbs;ofi_rxm", "ordered").env("FI_UNIVERSE_SIZE", "32")],
     }
 }
 
