@@ -100,7 +100,7 @@ fn curves(cells: &[Cell]) -> Vec<Curve<'_>> {
     let curve = |(index, ((role, name), speeds)): (usize, _)| {
         let style = match role {
             Role::Farside => OURS.stroke_width(3),
-            Role::Limit => GREY.mix(0.6).stroke_width(2),
+            Role::Limit => GREY.stroke_width(2),
             _ => PEERS[index.saturating_sub(1) % PEERS.len()].stroke_width(2),
         };
         Curve { name, style, speeds }
