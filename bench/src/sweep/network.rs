@@ -10,6 +10,8 @@ use std::{
 
 /// BBR, where it is the default, paces a sender for a network that is not there.
 const RENO: &str = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control";
+/// The kernel may take a second to call a link running, and until then UCX does not see it.
+const RUNNING: &str = "timeout 10 sh -c 'until grep -qx up /sys/class/net/bench/operstate; do sleep 0.05; done'";
 const LOOPBACK: [&str; 2] = ["127.0.0.1"; 2];
 const VETH: [&str; 2] = ["10.77.0.1", "10.77.0.2"];
 
@@ -80,9 +82,11 @@ impl Namespace {
         let near = Self::new(script)?;
         let cable = format!("ip link add bench type veth peer name bench netns {}", near.0.id());
         let far = Self::new(&format!("{script}; {cable}; {}", up(VETH[1])))?;
-        let entrance = near.entrance();
-        let status = Command::new(&entrance[0]).args(&entrance[1..]).args(["sh", "-ec", &up(VETH[0])]).status()?;
-        ensure!(status.success(), "cannot bring the veth pair up");
+        for (namespace, script) in [(&near, format!("{}; {RUNNING}", up(VETH[0]))), (&far, RUNNING.into())] {
+            let entrance = namespace.entrance();
+            let status = Command::new(&entrance[0]).args(&entrance[1..]).args(["sh", "-ec", &script]).status()?;
+            ensure!(status.success(), "cannot bring the veth pair up");
+        }
         Ok(vec![near, far])
     }
 
