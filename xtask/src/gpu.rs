@@ -17,13 +17,12 @@ pub fn run(Options { providers }: &Options) -> Result<()> {
         Path::new("/dev/nvidiactl").exists(),
         "this machine shows no NVIDIA driver; `cargo xtask test-matrix` runs the same tests on a mock"
     );
-    let cargo =
-        |verb, target| Step::new(&format!("cargo {verb} -p farside --features cuda,{} {target}", install::providers()));
+    let cargo = Step::new(&format!("cargo test -p farside --features cuda,{}", install::providers()));
     // A test may hold up a stream, and each process takes memory on the GPU.
-    let tests = cargo("test", "--test conformance -- --test-threads=1 ::gpu::").env("FARSIDE_TEST_GPU", "1");
+    let tests = cargo.args("--test conformance -- --test-threads=1 ::gpu::".split(' ')).env("FARSIDE_TEST_GPU", "1");
     let parts = [
         tests.env("FARSIDE_TEST_PROVIDERS", providers.join(" ")),
-        cargo("bench", "--bench gpu"),
+        Step::new("cargo xtask bench --path gpu --no-peers"),
         Step::new("cargo xtask test-device --gpu nvcc"),
     ];
     let failures: Vec<String> =
