@@ -19,6 +19,7 @@ mod peer;
 mod pool;
 mod rail;
 mod record;
+mod relax;
 mod simple;
 mod staging;
 mod tether;
