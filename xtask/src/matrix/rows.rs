@@ -40,6 +40,10 @@ fn is_conformance(target: &str) -> bool {
     target == "conformance"
 }
 
+fn is_benchmark(target: &str) -> bool {
+    target == "benchmark"
+}
+
 fn needs_mpi(target: &str) -> bool {
     target == "launchers"
 }
@@ -62,19 +66,20 @@ pub fn all() -> Result<Vec<Row>> {
             .needs(Need::VerbsBuild)
             .check(Check::Cargo("doc", Step::new("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
         Row::new("lint-fuzz", "rustfmt and clippy on the fuzzers")
-.command("cargo fmt --manifest-path fuzz/Cargo.toml --check")
-.check(Check::Command(
-Step::new("cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features --features=shm,tcp -- -D warnings")
-.env("CARGO_TARGET_DIR", workspace::target()?),
-)),
-features("none", &[]),
+            .command("cargo fmt --manifest-path fuzz/Cargo.toml --check")
+            .check(Check::Command(
+                Step::new("cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features --features=shm,tcp")
+                    .args(["--", "-D", "warnings"])
+                    .env("CARGO_TARGET_DIR", workspace::target()?),
+            )),
+        features("none", &[]),
     ];
     rows.extend(FEATURES.map(|feature| features(feature, &[feature])));
     rows.extend([
         features("all", &FEATURES),
         Row::new("tests", "unit tests, doc tests, and the test targets of no other row")
             .check(Check::Tests(
-                |target| !is_conformance(target) && !needs_rdma(target) && !needs_mpi(target),
+                |target| ![is_conformance, is_benchmark, needs_rdma, needs_mpi].iter().any(|other| other(target)),
                 Step::new(""),
             ))
             .check(Check::Cargo("test", Step::new("--doc"))),
@@ -85,6 +90,9 @@ features("none", &[]),
             .needs(Need::Network)
             .check(Check::Tests(needs_mpi, Step::new("")))
             .check(Check::Examples(&["farside"], Step::new("ci/launched-bench"))),
+        Row::new("bench", "a brief run of cargo xtask bench, with no peers")
+            .needs(Need::Network)
+            .check(Check::Tests(is_benchmark, Step::new(""))),
         Row::new("python", "the wheel: lints, stubs, tests and a bare environment")
             .needs(Need::Python)
             .command("cargo xtask test-python"),
