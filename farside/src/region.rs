@@ -7,12 +7,12 @@ use crate::{
 };
 use farside_mesh::RegionDescriptor;
 use farside_transfer::Regions;
-use farside_verbs_core::{Registered, sync::lock};
+use farside_verbs_core::{Registered, WeakMap, sync::lock};
 use farside_wire::{Shape, engine_closed};
 use std::{
     fmt,
     ops::Deref,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
 };
 
 /// Memory of ours. A peer that has its [descriptor](Region::descriptor) may read and write it at any time, so it is
@@ -40,7 +40,7 @@ struct State {
     /// Its descriptor was taken.
     described: bool,
     /// The grants that devices hold, which closing must end too.
-    grants: Vec<Weak<DeviceGrants>>,
+    grants: WeakMap<DeviceGrants>,
 }
 
 /// Keeps a region's memory valid and readable at its address, even after the region is closed.
@@ -155,12 +155,7 @@ impl Owned {
     pub fn adopt(&self, grants: &Arc<DeviceGrants>) -> Result<()> {
         let mut state = lock(&self.state);
         self.registered[0].check_open()?;
-        if state.grants.len() == state.grants.capacity() {
-            state.grants.retain(|grants| grants.strong_count() > 0);
-            let live = state.grants.len();
-            state.grants.reserve(live);
-        }
-        state.grants.push(Arc::downgrade(grants));
+        state.grants.push(grants);
         Ok(())
     }
 
@@ -181,13 +176,13 @@ impl Owned {
         }
         core.exports.revoke(self.key);
         let mut result = Ok(());
-        for grants in state.grants.iter().filter_map(Weak::upgrade) {
+        for grants in state.grants.live() {
             result = result.and(grants.revoke_on(registered));
         }
         let devices = || registered.registrations().enumerate().filter_map(|(domain, r)| Some((domain, r.ok()??)));
         result = devices().map(|(_, registration)| registration.revoke()).fold(result, Result::and);
         // No peer can be using keys that were never given out.
-        core.fence(devices().map(|(domain, _)| domain).filter(|_| state.described || !state.grants.is_empty()));
+        core.fence(devices().map(|(domain, _)| domain).filter(|_| state.described || !state.grants.is_unused()));
         // Devices first: one still pins the old pages, so a write that it took after the move would be done, yet lost.
         result = result.and(registered.memory().withdraw(Arc::strong_count(&self.views) > 1));
         state.closed = result.is_ok();

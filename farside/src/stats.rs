@@ -4,12 +4,12 @@
 pub(crate) mod publish;
 
 use crate::{Counts, EngineId};
-use farside_verbs_core::sync::lock;
+use farside_verbs_core::{WeakMap, sync::lock};
 use farside_wire::Session;
 use serde::Serialize;
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
 };
 
 /// One peer's counts, over all its connections with this engine.
@@ -28,20 +28,15 @@ pub struct PeerStats {
 
 /// The sessions that still exist, by id: those that are connected, and lost ones that a handle or an event holds.
 #[derive(Default)]
-pub(crate) struct Roll(Mutex<(BTreeMap<u64, Weak<Session>>, usize)>);
+pub(crate) struct Roll(Mutex<WeakMap<Session>>);
 
 impl Roll {
     pub fn add(&self, session: &Arc<Session>) {
-        let (sessions, prune_at) = &mut *lock(&self.0);
-        if sessions.len() >= *prune_at {
-            sessions.retain(|_, session| session.strong_count() > 0);
-            *prune_at = 2 * sessions.len() + 16;
-        }
-        sessions.insert(session.id(), Arc::downgrade(session));
+        lock(&self.0).insert(session.id(), session);
     }
 
     pub fn sessions(&self) -> Vec<Arc<Session>> {
-        lock(&self.0).0.values().filter_map(Weak::upgrade).collect()
+        lock(&self.0).live().collect()
     }
 
     pub fn stats(&self) -> Vec<PeerStats> {

@@ -4,14 +4,11 @@ mod pairs;
 mod path;
 
 use farside_fabric_ctx::{Gauge, Peer, Rail};
-use farside_verbs_core::{Contact, Domain, EngineId, Error, ErrorKind, Result, sync::lock};
+use farside_verbs_core::{Contact, Domain, EngineId, Error, ErrorKind, Result, WeakMap, sync::lock};
 pub use farside_wire::Route;
 use farside_wire::{DomainCard, Hello, Interface, MAX_RAILS, Session, Way};
 pub use path::{PassedOver, Path, RailPath};
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, Weak},
-};
+use std::sync::{Arc, Mutex};
 
 /// A rail that is more than this many times slower than the fastest stands by, unless it was asked for.
 const STANDBY: u32 = 10;
@@ -23,7 +20,7 @@ pub struct Router {
     domains: Vec<Arc<dyn Domain>>,
     unavailable: Vec<PassedOver>,
     /// By session, so that all who use one share what is known of its rails.
-    peers: Mutex<HashMap<u64, Weak<Peer>>>,
+    peers: Mutex<WeakMap<Peer>>,
 }
 
 impl Router {
@@ -54,7 +51,7 @@ impl Router {
 
     /// The peer at the other end of `session`: over the rails of its routes, or else the best provider that reaches it.
     pub fn route(&self, session: &Arc<Session>) -> Result<Arc<Peer>> {
-        if let Some(peer) = lock(&self.peers).get(&session.id()).and_then(Weak::upgrade) {
+        if let Some(peer) = lock(&self.peers).get(session.id()) {
             return Ok(peer);
         }
         let (rails, passed_over) = self.choose(session);
@@ -69,14 +66,8 @@ impl Router {
         };
         let new = Arc::new(Peer::new(session.clone(), self.engine, rails.iter().copied().map(gauge).collect()));
         let mut peers = lock(&self.peers);
-        if peers.len() == peers.capacity() {
-            peers.retain(|_, peer| peer.strong_count() > 0);
-            let live = peers.len();
-            peers.reserve(live);
-        }
-        let known = peers.entry(session.id()).or_default();
-        let peer = known.upgrade().unwrap_or(new);
-        *known = Arc::downgrade(&peer);
+        let peer = peers.get(session.id()).unwrap_or(new);
+        peers.insert(session.id(), &peer);
         Ok(peer)
     }
 

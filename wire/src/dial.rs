@@ -26,29 +26,29 @@ pub(crate) struct Ends {
     pub to: SocketAddr,
 }
 
-impl Ends {
-    fn connect(self, deadline: Instant) -> io::Result<OwnedFd> {
-        let family = if self.to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-        self.from.map(|from| net::bind(&socket, &SocketAddr::new(from, 0))).transpose()?;
-        match net::connect(&socket, &self.to) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-        loop {
-            let left = deadline.checked_duration_since(Instant::now()).ok_or(Errno::TIMEDOUT)?;
-            if await_ready(socket.as_fd(), PollFlags::OUT, Some(left)) {
-                return Ok(sockopt::socket_error(&socket)?.map(|()| socket)?);
-            }
-        }
+/// A non-blocking TCP socket that is connected to `to`, and bound to `from` unless the kernel is to choose. It waits
+/// for as long as `patience` says, and then asks again; `None` gives up.
+pub fn connect_tcp(
+    from: Option<IpAddr>,
+    to: SocketAddr,
+    mut patience: impl FnMut() -> Option<Duration>,
+) -> io::Result<OwnedFd> {
+    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    from.map(|from| net::bind(&socket, &SocketAddr::new(from, 0))).transpose()?;
+    match net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(cause) => return Err(cause.into()),
     }
+    while !await_ready(socket.as_fd(), PollFlags::OUT, Some(patience().ok_or(Errno::TIMEDOUT)?)) {}
+    Ok(sockopt::socket_error(&socket)?.map(|()| socket)?)
 }
 
 /// Dials one socket of `address`: a TCP one, or the Unix one for `None`.
 pub(crate) fn dial(address: &Address, tcp: Option<Ends>, deadline: Instant) -> io::Result<Channel> {
     let left = || deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
     let socket = match tcp {
-        Some(ends) => ends.connect(deadline)?,
+        Some(Ends { from, to }) => connect_tcp(from, to, || deadline.checked_duration_since(Instant::now()))?,
         None => {
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             // This bounds the wait for room in a frozen listener's backlog.

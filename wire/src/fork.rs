@@ -3,23 +3,23 @@
 //! So a child must neither use nor close what it inherits. Nor may it hold the parent's sockets open, which would hide
 //! the parent's death from its peers.
 
-use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
+use farside_verbs_core::{Error, ErrorKind, Result, WeakMap, sync::lock};
 use std::{
     cell::Cell,
     os::fd::{AsRawFd, OwnedFd},
     sync::{
-        Arc, Mutex, MutexGuard, Once, Weak,
+        Arc, Mutex, MutexGuard, Once,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
 /// Relaxed: it changes only in a new child, which has one thread.
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static SOCKETS: Mutex<Vec<Weak<OwnedFd>>> = Mutex::new(Vec::new());
+static SOCKETS: Mutex<WeakMap<OwnedFd>> = Mutex::new(WeakMap::new());
 
 thread_local! {
     /// The forking thread holds `SOCKETS` across the fork, so that the child finds it whole.
-    static HELD: Cell<Option<MutexGuard<'static, Vec<Weak<OwnedFd>>>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<MutexGuard<'static, WeakMap<OwnedFd>>>> = const { Cell::new(None) };
 }
 
 /// The process in which something was made.
@@ -54,13 +54,8 @@ impl Birth {
 
 /// Has forked children let go of `socket`.
 pub(crate) fn keep_from_children(socket: OwnedFd) -> Arc<OwnedFd> {
-    let (socket, mut sockets) = (Arc::new(socket), lock(&SOCKETS));
-    if sockets.len() == sockets.capacity() {
-        sockets.retain(|socket| socket.strong_count() > 0);
-        let live = sockets.len();
-        sockets.reserve(live);
-    }
-    sockets.push(Arc::downgrade(&socket));
+    let socket = Arc::new(socket);
+    lock(&SOCKETS).push(&socket);
     socket
 }
 
@@ -75,7 +70,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     let Ok(Some(mut sockets)) = HELD.try_with(Cell::take) else { return };
-    for socket in sockets.drain(..).filter_map(|socket| socket.upgrade()) {
+    for socket in std::mem::take(&mut *sockets).live() {
         // SAFETY: this is the only thread. The added count is never given up, so nothing closes the number again, and
         // inherited engines never use it.
         unsafe { libc::close(socket.as_raw_fd()) };

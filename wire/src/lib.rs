@@ -12,6 +12,7 @@ pub mod envelope;
 mod exports;
 mod fork;
 mod handshake;
+mod interface;
 mod listen;
 mod message;
 mod poller;
@@ -24,17 +25,20 @@ mod ways;
 pub use address::Address;
 pub use channel::Channel;
 pub use credit::Credit;
+pub use dial::connect_tcp;
 pub use exports::{Access, Exports, Shape};
 pub use fork::Birth;
+pub use interface::{Interface, share_prefix};
 pub use listen::Listen;
 pub use message::{DomainCard, Hello, LinkReply, LinkRequest, MAX_REPEATED_KEYS};
 pub use poller::{Bell, Poller, Readiness};
 pub use session::{Call, Session};
 pub use switchboard::{Change, Listener, Switchboard, engine_closed};
 pub use tally::{Counts, Moved, Tally};
-pub use ways::{Interface, MAX_RAILS, Route, Way};
+pub use ways::{MAX_RAILS, Route, Way};
 
 use farside_verbs_core::{Error, Result};
+use rustix::event::{EventfdFlags, eventfd};
 
 /// The format of addresses, descriptors and everything on a wire. Engines of different formats refuse each other.
 pub const FORMAT_VERSION: u8 = 2;
@@ -50,4 +54,10 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
 /// Starts a named thread.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     std::thread::Builder::new().name(name.into()).spawn(body).map_err(|cause| Error::os("start a thread", cause))
+}
+
+/// Fails as `action` would, unless `count` more descriptors can be opened. It is for libraries that take a lack badly.
+pub fn check_descriptors(action: &str, count: usize) -> Result<()> {
+    let spare: Result<Vec<_>, _> = (0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
+    spare.map(drop).map_err(|cause| Error::os(action, cause))
 }

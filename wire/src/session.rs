@@ -1,5 +1,6 @@
 //! One engine's standing connection to another.
 
+mod callbacks;
 mod calls;
 mod lines;
 mod strays;
@@ -10,13 +11,13 @@ use crate::{
     switchboard::Shared,
     ways::Ways,
 };
+use callbacks::Callbacks;
 pub(crate) use calls::Answer;
 pub use calls::Call;
 use farside_verbs_core::{Error, ErrorKind, sync::lock};
 use lines::Line;
 use rustc_hash::FxHashMap;
 use std::{
-    collections::VecDeque,
     net::SocketAddr,
     sync::{
         Arc, Mutex, Weak,
@@ -64,8 +65,7 @@ struct State {
     /// The credit given back since the session was last connected, by us and to us.
     credit_given: u64,
     credit_taken: u64,
-    /// The tickets of the latest requests to call back.
-    called: VecDeque<u64>,
+    callbacks: Callbacks,
     last_loss: Option<Error>,
     closed: bool,
     tickets: u64,

@@ -6,9 +6,9 @@ use crate::{
     Address, Bell, Channel, Exports, Hello, Interface, LinkRequest, Listen, Route, Session,
     dial::{dial_any, failure},
     fork::keep_from_children,
+    interface::MAX_INTERFACES,
     message::{Purpose, Token},
     random, spawn,
-    ways::MAX_INTERFACES,
 };
 use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
 use std::{
@@ -144,7 +144,7 @@ impl Shared {
         }
     }
 
-    fn pass_on(&self, session: &Arc<Session>, request: LinkRequest, channel: Channel) {
+    pub(crate) fn pass_on(&self, session: &Arc<Session>, request: LinkRequest, channel: Channel) {
         if let Some(listener) = self.listener.upgrade() {
             listener.link_requested(session, request, channel);
         }

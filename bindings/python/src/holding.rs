@@ -4,13 +4,13 @@
 
 use crate::errors::{OrRaise, raise};
 use farside::{Error, ErrorKind};
-use farside_verbs_core::sync::lock;
+use farside_verbs_core::{WeakMap, sync::lock};
 use farside_wire::Birth;
 use pyo3::prelude::*;
 use std::{
     mem::ManuallyDrop,
     ops::Deref,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
 };
 
 /// A value whose drop may take long, and so runs without the GIL.
@@ -50,7 +50,7 @@ pub struct Slot<T: Send> {
     gone: &'static str,
     birth: Birth,
     value: Mutex<Option<Heavy<T>>>,
-    dependants: Mutex<Vec<Weak<dyn Release>>>,
+    dependants: Mutex<WeakMap<dyn Release>>,
 }
 
 trait Release: Send + Sync {
@@ -97,19 +97,13 @@ impl<T: Send + 'static> Slot<T> {
 
     /// Has `dependant` emptied when this is.
     pub fn adopt<U: Send + 'static>(&self, dependant: &Arc<Slot<U>>) {
-        let mut dependants = lock(&self.dependants);
-        if dependants.len() == dependants.capacity() {
-            dependants.retain(|dependant| dependant.strong_count() > 0);
-            let live = dependants.len();
-            dependants.reserve(live);
-        }
-        dependants.push(Arc::<Slot<U>>::downgrade(dependant));
+        lock(&self.dependants).push(&(dependant.clone() as _));
     }
 
     /// Drops the handle, and those that depend on it.
     pub fn empty(&self) {
         let dependants = std::mem::take(&mut *lock(&self.dependants));
-        dependants.iter().filter_map(Weak::upgrade).for_each(|dependant| dependant.release());
+        dependants.live().for_each(|dependant| dependant.release());
         let value = lock(&self.value).take();
         drop(value);
     }

@@ -3,7 +3,7 @@
 use super::{Group, Step, Table};
 use crate::Route;
 use farside_verbs_core::{EngineId, Error, Result};
-use farside_wire::Address;
+use farside_wire::{Address, Interface};
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, fs, os::unix::fs::MetadataExt};
 
@@ -83,8 +83,8 @@ impl Hosts {
 
     /// Where to listen for the other ranks, if loopback will not do: everywhere, by IPv4 if this host has that.
     pub fn listen(&self) -> Option<&'static str> {
-        let outward = |interface: &if_addrs::Interface| interface.ip().is_ipv4() && !interface.is_loopback();
-        let has_ipv4 = || if_addrs::get_if_addrs().map_or(true, |interfaces| interfaces.iter().any(outward));
+        let outward = |interface: &Interface| interface.ip.is_ipv4() && !interface.ip.is_loopback();
+        let has_ipv4 = || Interface::all().map_or(true, |interfaces| interfaces.iter().any(outward));
         (self.local.len() < self.of_rank.len()).then(|| if has_ipv4() { "0.0.0.0" } else { "::" })
     }
 }

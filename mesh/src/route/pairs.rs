@@ -64,6 +64,7 @@ mod tests {
 
     fn hello(interfaces: &str, routes: &[&str]) -> Hello {
         let interface = |(name, ip): (&str, &str)| Interface {
+            index: None,
             name: name.into(),
             ip: ip.parse().unwrap(),
             prefix: 24,

@@ -8,11 +8,6 @@ use crate::{
     signature,
 };
 use farside_verbs_core::sync::lock;
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    io::Errno,
-    net::{self, AddressFamily, SocketFlags, SocketType},
-};
 use std::{
     io,
     net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
@@ -112,17 +107,9 @@ impl Control {
 
 /// As [`TcpStream::connect_timeout`], for as long as it `goes_on`.
 fn dial(address: SocketAddr, timeout: Duration, mut goes_on: impl FnMut() -> bool) -> io::Result<TcpStream> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    net::connect(&socket, &address).or_else(|cause| if cause == Errno::INPROGRESS { Ok(()) } else { Err(cause) })?;
-    let (start, slice) = (Instant::now(), Timespec::try_from(SLICE).ok());
-    while poll(&mut [PollFd::new(&socket, PollFlags::OUT)], slice.as_ref()) != Ok(1) {
-        if start.elapsed() >= timeout || !goes_on() {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-    }
-    net::sockopt::socket_error(&socket)??;
-    let stream = TcpStream::from(socket);
+    let start = Instant::now();
+    let patience = || timeout.checked_sub(start.elapsed()).filter(|_| goes_on()).map(|left| left.min(SLICE));
+    let stream = TcpStream::from(farside_wire::connect_tcp(None, address, patience)?);
     stream.set_nonblocking(false).map(|()| stream)
 }
 

@@ -7,7 +7,6 @@ use crate::{
     unavailable,
 };
 use farside_verbs_core::{Error, Result, Site};
-use farside_wire::Bell;
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_pd, ibv_port_attr, ibv_transport_type};
 use std::{
     ffi::{CStr, c_char},
@@ -35,7 +34,7 @@ pub struct Device {
 /// Opens each wanted device, or says why that one cannot be.
 pub fn open(options: &Options) -> Result<Vec<Result<Arc<Device>>>> {
     // A library that runs out of descriptors reports no device, and never looks for its drivers again.
-    drop((0..SPARE_DESCRIPTORS).map(|_| Bell::new()).collect::<Result<Vec<_>>>()?);
+    farside_wire::check_descriptors("list the RDMA devices", SPARE_DESCRIPTORS)?;
     let (library, mut count) = (Library::get()?, 0);
     // SAFETY: `count` is valid for the write.
     let list = unsafe { (library.ibv_get_device_list)(&mut count) };

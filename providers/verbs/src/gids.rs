@@ -1,7 +1,7 @@
 //! A port's addresses, and the choice of the pair that joins it to a peer's port.
 
 use crate::library::GidEntry;
-use if_addrs::{IfAddr, Interface};
+use farside_wire::{Interface, share_prefix};
 use serde::{Deserialize, Serialize};
 use std::{
     fmt,
@@ -47,8 +47,10 @@ impl Gid {
         let kind = *[Kind::InfiniBand, Kind::RoceV1, Kind::RoceV2].get(entry.kind as usize)?;
         let index = entry.index.try_into().ok()?;
         let gid = Self { index, kind, bytes: entry.gid, prefix: 64, interface: entry.interface, manager };
-        let own = interfaces.iter().find(|other| other.index == Some(gid.interface) && other.ip() == gid.ip());
-        Some(Self { prefix: own.map_or(if gid.ip().is_ipv4() { 128 } else { 64 }, prefix), ..gid })
+        let own = interfaces.iter().find(|other| other.index == Some(gid.interface) && other.ip == gid.ip());
+        // An IPv4 address is the last 32 bits of its GID.
+        let (skipped, unknown) = if gid.ip().is_ipv4() { (96, 32) } else { (0, 64) };
+        Some(Self { prefix: skipped + own.map_or(unknown, |own| own.prefix), ..gid })
     }
 
     /// Whether it is `entry`, wherever that now stands in the table.
@@ -74,7 +76,7 @@ impl Gid {
 
     fn way_to(&self, peer: &Self, is_routed: impl Fn(IpAddr, IpAddr) -> bool) -> Option<Way> {
         let class = |gid: &Self| (gid.kind, gid.ip().is_ipv4(), gid.is_link_local());
-        let near = share(self.bytes, peer.bytes, self.prefix);
+        let near = share_prefix(self.bytes.into(), peer.bytes.into(), self.prefix);
         match self.kind {
             _ if class(self) != class(peer) => None,
             Kind::InfiniBand => near.then_some(if self.manager == peer.manager { Way::Subnet } else { Way::Link }),
@@ -105,7 +107,7 @@ pub fn choose(ours: &[Gid], theirs: &[Gid]) -> Option<(Way, Gid, Gid)> {
     // Asking the kernel for routes is left until it can change the answer.
     let near = best(ours, theirs, |_, _| false).filter(|(way, ..)| *way == Way::Subnet);
     near.or_else(|| {
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+        let interfaces = Interface::all().unwrap_or_default();
         best(ours, theirs, |from, to| is_routed(&interfaces, from, to))
     })
 }
@@ -119,28 +121,9 @@ fn best(ours: &[Gid], theirs: &[Gid], is_routed: impl Fn(IpAddr, IpAddr) -> bool
 /// Whether the kernel has a route from our address `from` to `to`, and `to` is not another interface's neighbour.
 fn is_routed(interfaces: &[Interface], from: IpAddr, to: IpAddr) -> bool {
     const ROCE_PORT: u16 = 4791;
-    let is_neighbour = |interface: &Interface| share(mapped(interface.ip()), mapped(to), prefix(interface));
+    let is_neighbour = |interface: &Interface| interface.is_beside(to);
     // Connecting a datagram socket looks the route up, and sends nothing.
     !interfaces.iter().any(is_neighbour) && UdpSocket::bind((from, 0)).and_then(|s| s.connect((to, ROCE_PORT))).is_ok()
-}
-
-fn mapped(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-        IpAddr::V6(ip) => ip.octets(),
-    }
-}
-
-/// The length of the interface's prefix in a GID.
-fn prefix(interface: &Interface) -> u8 {
-    match &interface.addr {
-        IfAddr::V4(address) => 96 + address.prefixlen,
-        IfAddr::V6(address) => address.prefixlen,
-    }
-}
-
-fn share(a: [u8; 16], b: [u8; 16], bits: u8) -> bool {
-    (u128::from_be_bytes(a) ^ u128::from_be_bytes(b)).leading_zeros() >= bits.into()
 }
 
 #[cfg(test)]
@@ -155,7 +138,10 @@ mod tests {
             Gid {
                 index,
                 kind,
-                bytes: mapped(ip),
+                bytes: match ip {
+                    IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+                    IpAddr::V6(ip) => ip.octets(),
+                },
                 prefix: if ip.is_ipv4() { 120 } else { 64 },
                 interface: 2,
                 manager: 0,

@@ -107,7 +107,7 @@ impl Port {
 
     /// The whole table, as it is now.
     pub fn gid_table(&self) -> Result<Vec<Gid>> {
-        let interfaces = if_addrs::get_if_addrs().map_err(|cause| Error::os("list the network interfaces", cause))?;
+        let interfaces = farside_wire::Interface::all()?;
         Ok(self
             .device
             .gids(self.number)?

@@ -14,9 +14,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How many requests to call back are remembered, so that each is answered once though it comes on every line.
-const CALLS_KEPT: usize = 256;
-
 /// What a thread waits for after sending a ticket.
 pub(crate) enum Answer {
     Socket(Channel),
@@ -34,7 +31,7 @@ pub struct Call {
 
 impl Session {
     /// Brings a lost session back if this side can, and returns the deadline for what follows.
-    pub fn ensure_up(self: &Arc<Self>) -> Result<Instant> {
+    fn ensure_up(self: &Arc<Self>) -> Result<Instant> {
         let board = self.board.upgrade().ok_or_else(|| self.last_loss())?;
         let deadline = Instant::now() + board.hello.timeout;
         if self.is_up() {
@@ -86,33 +83,13 @@ impl Session {
     }
 
     /// A fresh socket that says `purpose`.
-    fn dial_for(&self, purpose: &Purpose, way: Option<usize>, deadline: Instant) -> Result<Channel> {
+    pub(super) fn dial_for(&self, purpose: &Purpose, way: Option<usize>, deadline: Instant) -> Result<Channel> {
         let channel = self.dial(way, deadline)?;
         channel.send(purpose, None).map_err(|cause| failure(&self.label, &cause))?;
         Ok(channel)
     }
 
-    /// Whether this [`Control::CallBack`] has yet to come on another line.
-    pub(crate) fn is_new_call(&self, ticket: u64) -> bool {
-        let called = &mut lock(&self.state).called;
-        let is_new = !called.contains(&ticket);
-        if is_new && self.ways.numbers().count() > 1 {
-            called.push_front(ticket);
-            called.truncate(CALLS_KEPT);
-        }
-        is_new
-    }
-
-    /// Answers [`Control::CallBack`], and returns the request that comes on the new socket. If there can be no such
-    /// socket, it tells the peer.
-    pub(crate) fn call_back(self: &Arc<Self>, ticket: u64, call: Call) -> Result<(LinkRequest, Channel)> {
-        let deadline = self.deadline(call)?;
-        let dialled = self.dial_for(&Purpose::CalledBack { token: self.token, ticket }, call.way, deadline);
-        let mut channel = dialled.inspect_err(|_| self.send(&Control::NoCall { ticket }, None))?;
-        Ok((channel.receive(deadline).map_err(|cause| failure(&self.label, &cause))?, channel))
-    }
-
-    fn deadline(self: &Arc<Self>, call: Call) -> Result<Instant> {
+    pub(super) fn deadline(self: &Arc<Self>, call: Call) -> Result<Instant> {
         let deadline = self.ensure_up()?;
         Ok(call
             .patience

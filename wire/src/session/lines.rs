@@ -92,7 +92,9 @@ impl Session {
         state.closed = for_good;
         state.last_loss = Some(error.clone());
         state.waiting.clear();
+        state.callbacks.forget();
         self.credit.refund(u64::MAX);
+        // Relaxed, here and below: these are hints that mirror the state, whose lock we hold.
         self.lined.store(0, Ordering::Relaxed);
         self.losses.fetch_add(1, Ordering::Relaxed);
         drop(state);
@@ -123,7 +125,8 @@ impl Session {
             drop(state);
             return Err(self.last_loss());
         }
-        (state.credit_given, state.credit_taken, state.called) = Default::default();
+        (state.credit_given, state.credit_taken) = (0, 0);
+        state.callbacks.forget();
         state.lines.iter_mut().for_each(|line| line.failure = None);
         self.install(&mut state, self.ways.of(socket), socket);
         drop(state);

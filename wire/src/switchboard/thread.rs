@@ -6,7 +6,6 @@ use crate::{
     handshake::{self, Expected},
     message::{Control, Purpose, Token},
     session::{self, Answer},
-    spawn,
 };
 use farside_verbs_core::{Error, Result, sync::lock};
 use rustix::{io::Errno, net};
@@ -331,22 +330,11 @@ fn heartbeat(session: &Session) -> Duration {
     (session.hello().timeout / 4).clamp(MIN_HEARTBEAT, Duration::from_secs(60))
 }
 
-fn obey(shared: &Arc<Shared>, session: &Arc<Session>, channel: &mut Channel, message: Control) {
+fn obey(shared: &Shared, session: &Arc<Session>, channel: &mut Channel, message: Control) {
     match message {
         Control::Heartbeat => {}
         Control::Goodbye => session.end(Some(channel.socket()), session.lost("it closed the connection"), true),
-        Control::CallBack { ticket, .. } if !session.is_new_call(ticket) => {}
-        Control::CallBack { ticket, way, patience } => {
-            let (shared, session) = (shared.clone(), session.clone());
-            let started =
-                spawn("farside-dial", move || match session.call_back(ticket, session::Call { way, patience }) {
-                    Ok((request, channel)) => shared.pass_on(&session, request, channel),
-                    Err(error) => tracing::debug!(%error, "could not call back"),
-                });
-            if let Err(error) = started {
-                tracing::warn!(%error, "could not call back");
-            }
-        }
+        Control::CallBack { ticket, way, patience } => session.call_back(ticket, session::Call { way, patience }),
         Control::Share { ticket, key } => {
             let file = shared.exports.file(key).filter(|_| channel.tcp.is_none());
             let live = shared.exports.is_live(key);

@@ -26,7 +26,8 @@ pub fn builder() -> Builder {
 pub fn hello() -> Vec<u8> {
     let card = |name: &str| DomainCard { provider: name.into(), device: "d".into(), card: vec![1], megabits: None };
     let (timeout, domains) = (Duration::from_secs(600), PROVIDERS.map(card).into());
-    let interfaces = vec![Interface { name: "lo".into(), ip: [127, 0, 0, 2].into(), prefix: 8, megabits: Some(1) }];
+    let interfaces =
+        vec![Interface { name: "lo".into(), ip: [127, 0, 0, 2].into(), prefix: 8, megabits: Some(1), index: None }];
     encode(&(
         0u32,
         TOKEN,
