@@ -21,6 +21,7 @@ mod idle;
 mod input;
 mod loss;
 mod machine;
+mod neighbours;
 mod network;
 mod notifications;
 mod rails;
@@ -57,6 +58,7 @@ const MODULES: &[(&str, &[Case])] = &[
     ("idle", idle::CASES),
     ("input", input::CASES),
     ("loss", loss::CASES),
+    ("neighbours", neighbours::CASES),
     ("network", network::CASES),
     ("notifications", notifications::CASES),
     ("rails", rails::CASES),

@@ -3,7 +3,7 @@
 //! libfabric exports only a few functions, which [`Library`] holds. Everything else is called through the tables of
 //! the objects that they return. `generate.sh` makes the types and constants.
 
-#[allow(missing_docs, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(missing_docs, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen wrote it")]
 mod generated;
 
 pub use generated::*;
@@ -16,14 +16,19 @@ use std::{
 pub const API_VERSION: u32 = FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION;
 
 /// libfabric's exported functions, each as its manual page describes it.
-#[allow(missing_docs)]
 pub struct Library {
+    /// The version of the library, encoded as [`API_VERSION`] is.
     pub fi_version: unsafe extern "C" fn() -> u32,
+    /// The text for an error's number.
     pub fi_strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+    /// Lists the ways to open an endpoint that match some hints.
     pub fi_getinfo:
         unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int,
+    /// Copies one of those, or for null makes empty hints.
     pub fi_dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    /// Frees a list of them.
     pub fi_freeinfo: unsafe extern "C" fn(*mut fi_info),
+    /// Opens a fabric.
     pub fi_fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
 }
 

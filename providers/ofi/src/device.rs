@@ -30,7 +30,7 @@ const MAX_CONTEXTS: usize = 16;
 /// The bits of an address that choose among that many contexts.
 pub const CONTEXT_BITS: u32 = MAX_CONTEXTS.ilog2() + 1;
 
-pub struct Ofi(Arc<Device>);
+pub struct Ofi(pub Arc<Device>);
 
 pub struct Device {
     pub caps: Caps,
@@ -88,7 +88,7 @@ impl Ofi {
             id: *id,
             beacon: (provider == shm::PROVIDER && shm::may_pull()).then(|| shm::Beacon::new(&id)),
             process: shm::process(),
-            buffer: provider.ends_with("rxm").then_some(info.tx().inject_size),
+            buffer: provider.ends_with("rxm").then(library::rxm_buffer),
             provider,
             protocol: (
                 info.ep().protocol,
@@ -254,8 +254,10 @@ impl Domain for Ofi {
             let name =
                 |card: &DeviceCard| format!("{:?} of libfabric {}.{}", card.provider, card.release.0, card.release.1);
             Err(format!("{} cannot talk to the peer's {}; give both the same", name(ours), name(&theirs)))
-        } else if ours.buffer != theirs.buffer {
-            Err("rxm's buffers differ in size from the peer's; set FI_OFI_RXM_BUFFER_SIZE alike on both".into())
+        } else if let Some((ours, theirs)) = ours.buffer.zip(theirs.buffer).filter(|(ours, theirs)| ours != theirs) {
+            Err(format!(
+                "rxm's buffers are {ours} bytes, and the peer's {theirs}; set FI_OFI_RXM_BUFFER_SIZE alike on both"
+            ))
         } else if peer.same_host {
             // Others reach their own host by a shared-memory path of theirs, in which the peer writes to our memory.
             let fences = is_over_ip(core) || matches!(core, "verbs" | "cxi" | shm::PROVIDER);

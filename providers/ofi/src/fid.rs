@@ -3,7 +3,6 @@
 use crate::{endpoint::Handle, info::Info, library};
 use farside_ofi_sys::*;
 use farside_verbs_core::{Error, ErrorKind, MemoryKind, Result};
-use rustix::event::{EventfdFlags, eventfd};
 use std::{
     ffi::{CStr, c_int, c_void},
     ptr::{self, null_mut},
@@ -165,8 +164,7 @@ impl Mr {
 
 /// Fails unless `count` more descriptors can be opened. Providers that run out half way leak those that they got.
 pub fn check_descriptors(count: usize) -> Result<()> {
-    let spare: std::io::Result<Vec<_>> = (0..count).map(|_| Ok(eventfd(0, EventfdFlags::CLOEXEC)?)).collect();
-    spare.map(drop).map_err(|cause| Error::os("open an endpoint of libfabric", cause))
+    farside_wire::check_descriptors("open an endpoint of libfabric", count)
 }
 
 /// As [`check`], for a call that takes descriptors or threads. Providers report a lack of those as any error at all,

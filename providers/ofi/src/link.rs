@@ -263,7 +263,7 @@ impl State {
     fn complete(&mut self, port: &Port<'_>, done: Done, events: &mut Events) -> Result<()> {
         let (number, item) = match done {
             Done::Sent(buffer) => return self.outgoing.sent(buffer),
-            Done::Transferred(number) => return self.outgoing.step(number, events),
+            Done::Transferred(number, len) => return self.outgoing.transferred(number, len, events),
             Done::Landed(data) => self.incoming.write(data),
             Done::Received(buffer, len) => {
                 self.unposted.push(buffer);

@@ -66,6 +66,8 @@ struct Flight {
     /// What it waits for: its completion, its acknowledgement, or both.
     steps: u8,
     acknowledged: bool,
+    /// The length of the message that brings its bytes, if it is a read that the target streams.
+    expects: Option<usize>,
     /// The region whose descriptor the provider has, which a revocation must not close under it.
     _local: Option<Arc<Mr>>,
 }
@@ -257,6 +259,7 @@ impl Outgoing {
             window,
             steps: u8::from(completes) + u8::from(acknowledges),
             acknowledged: false,
+            expects: None,
             _local: local,
         });
         self.unacknowledged.extend(acknowledges.then_some((number, flight)));
@@ -310,9 +313,18 @@ impl Outgoing {
         landed.for_each(|(_, flight)| events.complete(flight.id, Ok(0)));
     }
 
+    /// The provider is done with a flight, and has received `len` bytes for it if it expected any.
+    #[inline]
+    pub fn transferred(&mut self, number: usize, len: usize, events: &mut Events) -> Result<()> {
+        if self.flights.get(number).and_then(|flight| flight.expects).is_some_and(|expected| expected != len) {
+            return Err(violation("fewer bytes than a read asked for"));
+        }
+        self.step(number, events)
+    }
+
     /// One of the things that a flight waits for has come.
     #[inline]
-    pub fn step(&mut self, number: usize, events: &mut Events) -> Result<()> {
+    fn step(&mut self, number: usize, events: &mut Events) -> Result<()> {
         let flight = self.flights.get_mut(number).ok_or_else(|| violation("a completion of no work"))?;
         flight.steps -= 1;
         if flight.steps == 0 {

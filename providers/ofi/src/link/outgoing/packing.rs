@@ -91,7 +91,8 @@ impl Outgoing {
                 parcel.add(&work, number);
             }
             self.backlog.pop_front();
-            self.flights.insert(Flight { id: work.id, window: Some(key), steps: 1, acknowledged: false, _local: None });
+            let (id, expects) = (work.id, (way == Way::Stream).then_some(work.bytes));
+            self.flights.insert(Flight { id, window: Some(key), steps: 1, acknowledged: false, expects, _local: None });
         }
         self.parcel = Some(parcel).filter(|parcel| !parcel.is_empty());
         Ok(self.parcel.is_some())
@@ -101,4 +102,53 @@ impl Outgoing {
 /// The tag of a flight's bytes. The initiator's token keeps out those that were meant for an earlier endpoint.
 fn tag(initiator: Token, flight: usize) -> u64 {
     u64::from_le_bytes(initiator) ^ flight as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{device::Ofi, endpoint::Endpoint, info::Query, library, link::loans::Loan, port::Done};
+    use farside_verbs_core::{Memory, RemoteKey, Segment, Work};
+    use std::time::{Duration, Instant};
+
+    const LEN: usize = 100_000;
+
+    /// Starts a read on an endpoint that is its own target, and answers it with `len` bytes.
+    fn read_supplied_with(len: usize) -> Result<Events> {
+        library::load(&["sockets"]).unwrap();
+        let Ofi(device) = Ofi::open("ofi:sockets", Query::new("sockets").run().unwrap().remove(0), None).unwrap();
+        let (memory, mut events) = (Memory::private(2 * LEN).unwrap(), Events::default());
+        let [from, to] =
+            [(0, len), (LEN, LEN)].map(|(at, len)| [Segment { local: memory.address() + at, remote: 0, len }]);
+        let (endpoint, key) = (Endpoint::open(&device, None, 1, None).unwrap(), RemoteKey::default());
+        let (mut outgoing, mut holds) = (Outgoing::new(&device.info), Holds::new(&endpoint));
+        let (signalled, bulk, staged, local_key, id) = Default::default();
+        let read =
+            Work { id, op: Op::Read, signalled, bulk, staged, local_key, remote: &key, segments: &to, bytes: LEN };
+        // SAFETY: the work's parts outlast its use, and the memory outlasts the endpoint.
+        unsafe { outgoing.accept(&[read]) };
+        outgoing.answered(key.key, Some(Loan { key: 0, base: 0, brief: false }));
+        endpoint.enter(0, |port| {
+            let line = Line { port, peer: port.resolve(&endpoint.name, 0)?, from: [1; 8], to: [1; 8], acknowledged: 0 };
+            let (start, mut supplied) = (Instant::now(), false);
+            while events.completions.is_empty() {
+                assert!(start.elapsed() < Duration::from_secs(60));
+                outgoing.transmit(line, &mut holds, &mut events)?;
+                // SAFETY: as above, and `sockets` streams.
+                supplied = supplied || unsafe { port.supply(line.peer, tag(line.from, 0), &from) }?;
+                port.reap(|done| match done {
+                    Done::Transferred(number, len) => outgoing.transferred(number, len, &mut events),
+                    _ => Ok(()),
+                })?;
+            }
+            Ok(())
+        })?;
+        Ok(events)
+    }
+
+    #[test]
+    fn streamed_read_is_done_only_with_all_its_bytes() {
+        assert!(read_supplied_with(LEN).unwrap().completions[0].result.is_ok());
+        assert!(read_supplied_with(LEN - 1).unwrap_err().to_string().contains("fewer bytes"));
+    }
 }
