@@ -26,6 +26,8 @@ crate::cases![
     missing_driver_is_named,
     transfer_waits_for_its_stream_and_holds_up_no_other,
     producer_orders_transfers_unless_the_thread_says_otherwise,
+    pending_transfers_keep_few_streams,
+    failed_gpu_fails_its_transfers_and_no_others,
     device_queues_do_not_wait_for_the_kernel_that_posts,
     one_kernel_moves_a_batch_between_processes,
     memory_that_cannot_be_shared_is_staged,

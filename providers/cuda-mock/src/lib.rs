@@ -2,11 +2,14 @@
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
-    ffi::{CStr, CString},
+    ffi::{CStr, CString, c_void},
     fs::File,
     io::Write,
     os::fd::IntoRawFd,
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 /// Loads it under the driver's name, so that this process never finds a real one.
@@ -16,12 +19,21 @@ pub fn load() {
 
 /// The value of one of its counters, such as `mock_launches`.
 pub fn count(name: &CStr) -> u64 {
-    // SAFETY: the library is never unloaded, and each of these symbols is a 64-bit word that it changes atomically.
-    unsafe {
-        let word = libc::dlsym(library() as _, name.as_ptr());
-        assert!(!word.is_null(), "the mock has no {name:?}");
-        std::sync::atomic::AtomicU64::from_ptr(word.cast()).load(std::sync::atomic::Ordering::SeqCst)
-    }
+    // SAFETY: each of these symbols is a 64-bit word that it changes atomically. SeqCst: as its own accesses.
+    unsafe { AtomicU64::from_ptr(symbol(name).cast()) }.load(Ordering::SeqCst)
+}
+
+/// Makes its GPUs fail for good, as a kernel's fault does.
+pub fn fail() {
+    // SAFETY: that is the function's type.
+    unsafe { std::mem::transmute::<*mut c_void, extern "C" fn()>(symbol(c"mock_fail"))() }
+}
+
+fn symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: the library is never unloaded.
+    let symbol = unsafe { libc::dlsym(library() as _, name.as_ptr()) };
+    assert!(!symbol.is_null(), "the mock has no {name:?}");
+    symbol
 }
 
 fn library() -> usize {

@@ -4,6 +4,7 @@
 // - A stream's work runs only when somebody waits for it or asks about it.
 // - A kernel that touches memory which its GPU does not have aborts the process, as does a call with no context.
 // - A process cannot open its own handles, GPU 1 cannot open any, and managed memory has none.
+// - After `mock_fail`, as after a kernel's fault, no work runs again and every wait for some gives an error.
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -17,9 +18,13 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600 };
+enum { ILLEGAL_ADDRESS = 700 };
 enum { GPUS = 2, MAX_RANGES = 4096 };
 
-_Atomic uint64_t mock_launches, mock_opened, mock_mapped, mock_flushes;
+_Atomic uint64_t mock_launches, mock_opened, mock_mapped, mock_flushes, mock_streams;
+static _Atomic int failed;
+
+void mock_fail(void) { failed = 1; }
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static __thread int contexts[16], depth;
@@ -207,7 +212,7 @@ struct work {
 };
 
 static struct stream {
-    int gpu;
+    int gpu, destroyed;
     uint64_t queued, done;
     struct work *first, *last;
 } legacy[GPUS] = {{.gpu = 0}, {.gpu = 1}};
@@ -217,7 +222,10 @@ struct event {
     uint64_t place;
 };
 
-static struct stream *named(struct stream *stream, int gpu) { return stream ? stream : &legacy[gpu]; }
+static struct stream *named(struct stream *stream, int gpu) {
+    require(!stream || !stream->destroyed, "a stream that was destroyed");
+    return stream ? stream : &legacy[gpu];
+}
 
 static int queue(struct stream *stream, struct work work) {
     struct work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
@@ -229,12 +237,13 @@ static int queue(struct stream *stream, struct work work) {
 // A copy takes any host memory too.
 static char *anywhere(uint64_t address, uint64_t len) { return find(address, 1) ? on_gpu(address, len) : (char *)address; }
 
-// Returns whether the stream got to that place.
+// Runs the stream up to that place, if it can.
 static int run(struct stream *stream, uint64_t place) {
+    if (failed) return ILLEGAL_ADDRESS;
     for (running_on = stream->gpu; stream->done < place; stream->done++) {
         struct work *work = stream->first;
         const uint64_t *a = work->argument;
-        if (work->kind == WAIT && *(_Atomic uint32_t *)on_gpu(a[0], 4) < a[1]) return 0;
+        if (work->kind == WAIT && *(_Atomic uint32_t *)on_gpu(a[0], 4) < a[1]) return NOT_READY;
         if (work->kind == COPY) memcpy(anywhere(a[0], a[2]), anywhere(a[1], a[2]), a[2]);
         if (work->kind == SET) memset(on_gpu(a[0], a[2]), a[1], a[2]);
         for (block = 0, threads = work->threads; block < work->blocks; block++)
@@ -243,18 +252,24 @@ static int run(struct stream *stream, uint64_t place) {
         stream->first = work->next;
         free(work);
     }
-    return 1;
+    return OK;
 }
 
 int cuStreamCreateWithPriority(struct stream **stream, unsigned flags, int priority) {
     CALL;
     require(flags == 1, "a stream that waits for the legacy one");
     (*stream = calloc(1, sizeof **stream))->gpu = gpu;
+    mock_streams++;
     return OK;
 }
 
 // Events may still name it, so it stays.
-int cuStreamDestroy_v2(struct stream *stream) { return OK; }
+int cuStreamDestroy_v2(struct stream *stream) {
+    CALL;
+    named(stream, gpu)->destroyed = 1;
+    mock_streams--;
+    return OK;
+}
 
 int cuMemcpyAsync(uint64_t to, uint64_t from, size_t len, struct stream *stream) {
     CALL;
@@ -280,14 +295,15 @@ int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsign
     return blocks && threads <= 1024 && y * z * ty * tz == 1 ? queue(named(stream, gpu), work) : INVALID_VALUE;
 }
 
-static int try_to_finish(struct stream *stream) {
+int cuStreamQuery(struct stream *stream) {
     CALL;
     return run(named(stream, gpu), named(stream, gpu)->queued);
 }
 
 int cuStreamSynchronize(struct stream *stream) {
-    while (!try_to_finish(stream)) usleep(100);
-    return OK;
+    int status;
+    while ((status = cuStreamQuery(stream)) == NOT_READY) usleep(100);
+    return status;
 }
 
 int cuEventCreate(struct event **event, unsigned flags) {
@@ -304,7 +320,7 @@ int cuEventRecord(struct event *event, struct stream *stream) {
 
 int cuEventQuery(struct event *event) {
     CALL;
-    return !event->stream || run(event->stream, event->place) ? OK : NOT_READY;
+    return event->stream ? run(event->stream, event->place) : OK;
 }
 
 int cuEventDestroy_v2(struct event *event) { return free(event), OK; }

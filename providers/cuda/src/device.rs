@@ -2,8 +2,8 @@
 
 use crate::{
     driver::{self, Finally, Handle, check, get},
-    mark::Event,
-    worker::{self, Kernels, Worker},
+    mark::{Event, Intakes},
+    worker::{Kernels, Worker},
 };
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice_attribute as Attribute, CUflushGPUDirectRDMAWritesOptions as FlushOptions,
@@ -42,8 +42,7 @@ pub struct Device {
     allocations: Mutex<HashMap<u64, bool>>,
     /// Those that were shared and are not in use, with their lengths.
     spares: Mutex<Vec<(u64, usize)>>,
-    /// Idle streams, for producers to hold up.
-    pub(crate) intakes: Mutex<Vec<Handle<CUstream>>>,
+    intakes: Intakes,
 }
 
 impl Device {
@@ -87,7 +86,7 @@ impl Device {
                 workers: Mutex::new((0..FIRST_WORKERS).map(|_| Worker::new(kernels)).collect::<Result<_>>()?),
                 allocations: Mutex::default(),
                 spares: Mutex::default(),
-                intakes: Mutex::default(),
+                intakes: Intakes::default(),
             })
         }
     }
@@ -225,16 +224,11 @@ unsafe impl Gpu for Device {
 
     unsafe fn mark(&'static self, stream: usize) -> Result<Box<dyn Mark>> {
         // SAFETY: the caller's promise.
-        Ok(Box::new(self.with(|| unsafe { Event::record(self, stream as CUstream, false) })?))
+        Ok(Box::new(self.with(|| unsafe { Event::record(self, stream as CUstream) })?))
     }
 
     fn mark_producer(&'static self, producer: &Producer) -> Result<Box<dyn Mark>> {
-        let (_entered, idle) = (self.context.enter()?, lock(&self.intakes).pop());
-        let stream = idle.map_or_else(|| worker::stream(false), Ok)?.0;
-        let held_up = producer(stream as usize);
-        // SAFETY: the stream is ours. Whatever the producer did, the event sees to its end.
-        let event = unsafe { Event::record(self, stream, true) }?;
-        held_up.map(|()| Box::new(event) as _)
+        Ok(Box::new(self.with(|| self.intakes.mark(self, producer))?))
     }
 
     fn share(&self, memory: &Memory) -> Option<Share> {

@@ -1,32 +1,38 @@
-//! Places in streams, as events.
+//! Places in streams, as events, and the streams of ours that producers hold up.
 
 use crate::{
     Device,
     driver::{Handle, check, get},
+    worker,
 };
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
-use farside_verbs_core::{Result, gpu::Mark, sync::lock};
+use farside_verbs_core::{
+    Result,
+    gpu::{Mark, Producer},
+    sync::lock,
+};
+use std::{collections::VecDeque, sync::Mutex};
+
+/// The most streams that are kept for producers.
+const MAX_INTAKES: usize = 16;
 
 pub struct Event {
     device: &'static Device,
     event: Handle<CUevent>,
-    /// The stream of ours that it was recorded in, if any.
-    intake: Option<Handle<CUstream>>,
 }
 
 impl Event {
-    /// Marks the end of `stream`, which it takes over if `is_ours`. The device's context is current.
+    /// Marks the end of `stream`. The device's context is current.
     ///
     /// # Safety
     /// The stream is live.
-    pub unsafe fn record(device: &'static Device, stream: CUstream, is_ours: bool) -> Result<Self> {
+    pub unsafe fn record(device: &'static Device, stream: CUstream) -> Result<Self> {
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the caller's promise.
         unsafe {
-            let event = Handle(get("create an event", |out| sys::cuEventCreate(out, flags))?);
-            let this = Self { device, event, intake: is_ours.then_some(Handle(stream)) };
+            let this = Self { device, event: Handle(get("create an event", |out| sys::cuEventCreate(out, flags))?) };
             let action = format_args!("follow the stream, which must be one of GPU {}", device.index());
-            check(action, sys::cuEventRecord(event.0, stream)).map(|()| this)
+            check(action, sys::cuEventRecord(this.event.0, stream)).map(|()| this)
         }
     }
 }
@@ -45,14 +51,31 @@ impl Mark for Event {
 impl Drop for Event {
     fn drop(&mut self) {
         let Ok(_entered) = self.device.context.enter() else { return };
-        // SAFETY: both are ours, and may be destroyed with work pending.
-        unsafe {
-            match self.intake {
-                // One that still waits would hold up its next user.
-                Some(stream) if !matches!(self.is_reached(), Ok(true)) => _ = sys::cuStreamDestroy_v2(stream.0),
-                idle => lock(&self.device.intakes).extend(idle),
-            }
-            sys::cuEventDestroy_v2(self.event.0);
+        // SAFETY: it is ours, and may be destroyed with work pending.
+        unsafe { sys::cuEventDestroy_v2(self.event.0) };
+    }
+}
+
+/// Streams that producers have held up, oldest first. None is used again while it waits, which would hold up a transfer
+/// that has nothing to wait for.
+#[derive(Default)]
+pub struct Intakes(Mutex<VecDeque<Handle<CUstream>>>);
+
+impl Intakes {
+    /// Marks the end of what `producer` has a stream wait for. The device's context is current.
+    pub fn mark(&self, device: &'static Device, producer: &Producer) -> Result<Event> {
+        // SAFETY: the stream is ours.
+        let is_idle = |stream: &mut Handle<CUstream>| unsafe { sys::cuStreamQuery(stream.0) } == CUresult::CUDA_SUCCESS;
+        let idle = lock(&self.0).pop_front_if(is_idle);
+        let stream = idle.map_or_else(|| worker::stream(false), Ok)?;
+        // SAFETY: as above.
+        let event = producer(stream.0 as usize).and_then(|()| unsafe { Event::record(device, stream.0) });
+        let mut streams = lock(&self.0);
+        if streams.len() == MAX_INTAKES {
+            // SAFETY: nothing else names it. The call does not wait, and the stream's work and events go on.
+            streams.pop_front().map(|oldest| unsafe { sys::cuStreamDestroy_v2(oldest.0) });
         }
+        streams.push_back(stream);
+        event
     }
 }

@@ -20,13 +20,16 @@ impl Latch {
         Self(word, address as u64)
     }
 
+    fn hold_up(&self, stream: usize) -> farside::Result<()> {
+        // SAFETY: the stream is live, and the word stays pinned.
+        device(0).with(|| check("wait", unsafe { sys::cuStreamWaitValue32_v2(stream as _, self.1, 1, 0) }))
+    }
+
     /// Has `stream` wait, and then fill the bytes at `start` with `value`.
     fn fill_later(&self, stream: usize, start: *mut u8, value: u8) -> farside::Result<()> {
-        // SAFETY: the stream is live, the word stays pinned, and the test keeps the memory until the stream is idle.
-        device(0).with(|| unsafe {
-            check("wait", sys::cuStreamWaitValue32_v2(stream as _, self.1, 1, 0))?;
-            check("fill", sys::cuMemsetD8Async(start as u64, value, LEN, stream as _))
-        })
+        self.hold_up(stream)?;
+        // SAFETY: the stream is live, and the test keeps the memory until the stream is idle.
+        device(0).with(|| check("fill", unsafe { sys::cuMemsetD8Async(start as u64, value, LEN, stream as _) }))
     }
 
     fn open(&self) {
@@ -115,6 +118,51 @@ pub fn producer_orders_transfers_unless_the_thread_says_otherwise(bed: &Bed) -> 
         latch.open();
         finish(Ok(held)).unwrap();
         assert_same(&pair.far.contents(0), &[7; LEN]);
+    })
+}
+
+pub fn pending_transfers_keep_few_streams(bed: &Bed) -> Outcome {
+    needs_mock_and(bed, "shm")?;
+    static LATCH: Mutex<Option<Latch>> = Mutex::new(None);
+    fn producer(stream: usize) -> farside::Result<()> {
+        LATCH.lock().unwrap().as_ref().map_or(Ok(()), |latch| latch.hold_up(stream))
+    }
+    with_own_gpu!(bed, memory(GPU, LEN).produced_by(producer), |pair, mine, remote| {
+        let before = count(c"mock_streams");
+        *LATCH.lock().unwrap() = Some(Latch::new());
+        let held = Vec::from_iter((0..200).map(|_| pair.peer.write(mine, 0, remote, 0, 8, None).unwrap()));
+        assert!(count(c"mock_streams") <= before + 16);
+        // One that has nothing to wait for gets none of the streams that do.
+        let latch = LATCH.lock().unwrap().take();
+        finish(pair.peer.write(mine, 0, remote, 0, 8, None)).unwrap();
+        assert!(!held.iter().any(farside::Transfer::done));
+        drop(latch);
+        held.into_iter().for_each(|transfer| finish(Ok(transfer)).unwrap());
+    })
+}
+
+pub fn failed_gpu_fails_its_transfers_and_no_others(bed: &Bed) -> Outcome {
+    needs_mock_and(bed, "shm").or(needs_mock_and(bed, "tcp"))?;
+    with_own_gpu!(bed, memory(GPU, LEN), |pair, mine, remote| {
+        let (host, (_, on_gpu)) = (local(&pair.engine, Place::Host, LEN, 1), far(pair, GPU, LEN, 0));
+        let latch = Latch::new();
+        latch.hold_up(0).unwrap();
+        let held = pair.peer.write(mine, 0, remote, 0, LEN, "never");
+        farside_cuda_mock::fail();
+        let error = assert_fails(finish(held), ErrorKind::Transport, &["work before the transfer", "error 700"]);
+        assert_eq!(error.remote(), farside::RemoteState::Untouched);
+        // SAFETY: it names no stream.
+        unsafe { After::Nothing.choose() };
+        assert_fails(finish(pair.peer.write(mine, 0, remote, 0, LEN, "never")), ErrorKind::Transport, &["GPU"]);
+        assert_fails(finish(pair.peer.read(mine, 0, remote, 0, LEN, "never")), ErrorKind::Transport, &["GPU"]);
+        assert_fails(mine.to_vec(0, 1), ErrorKind::Transport, &["error 700"]);
+
+        pair.far.call((), |_, ()| farside_cuda_mock::fail());
+        assert_fails(finish(pair.peer.write(&host, 0, &on_gpu, 0, LEN, "never")), ErrorKind::Transport, &["GPU"]);
+        assert_fails(finish(pair.peer.read(&host, 0, &on_gpu, 0, LEN, "never")), ErrorKind::Transport, &["GPU"]);
+        assert_fails(pair.peer.fetch_add(&on_gpu, 0, 1), ErrorKind::Transport, &["GPU"]);
+        pair.assert_works(LEN);
+        assert_eq!(pair.far.notes(), [b"trip"; 2]);
     })
 }
 

@@ -3,7 +3,7 @@
 use super::*;
 use farside_sim::{Profile, Sim};
 
-fn needs_mock_and(bed: &Bed, provider: &str) -> Outcome {
+pub fn needs_mock_and(bed: &Bed, provider: &str) -> Outcome {
     match bed.provider == provider {
         _ if is_real() => Err("it counts the calls of the mock driver"),
         true => Ok(()),
