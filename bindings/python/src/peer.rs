@@ -8,7 +8,7 @@ use crate::{
     pages::{Pages, RemotePages},
     region::Region,
     transfer::Transfer,
-    waiting::interruptibly,
+    waiting::{interruptibly, submit},
 };
 use farside::{Atomic, AtomicOp, Notify, Width};
 use pyo3::{
@@ -88,9 +88,7 @@ impl Peer {
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
         let (region, notify) = (region.0.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.write(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
-            .map(Transfer)
-            .or_raise()
+        submit(py, || self.0.write(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
     }
 
     /// As `write`, but from `remote` to `region`. The notification tells the peer that its source is free.
@@ -106,9 +104,7 @@ impl Peer {
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
         let (region, notify) = (region.0.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.read(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
-            .map(Transfer)
-            .or_raise()
+        submit(py, || self.0.read(&{ region }, &local_offsets, &remote.0.0, &remote_offsets, &sizes, notify))
     }
 
     /// Starts copying pages `local_indices` of each local region to pages `remote_indices` of its remote counterpart.
@@ -123,9 +119,7 @@ impl Peer {
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
         let (local, notify) = (local.0.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.write_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
-            .map(Transfer)
-            .or_raise()
+        submit(py, || self.0.write_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
     }
 
     /// As `write_pages`, but from `remote` to `local`.
@@ -140,9 +134,7 @@ impl Peer {
         notify: Option<Notice>,
     ) -> PyResult<Transfer> {
         let (local, notify) = (local.0.slot.get()?, self::notify(&notify));
-        py.detach(|| self.0.read_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
-            .map(Transfer)
-            .or_raise()
+        submit(py, || self.0.read_pages(&{ local }, &local_indices, &remote.0.0, &remote_indices, notify))
     }
 
     /// Adds `value` to the aligned 64-bit word at `offset`, wrapping, and returns its old value, unsigned.
@@ -213,7 +205,7 @@ impl Peer {
 
     /// As `notify`, without the wait. Those of one thread arrive in order.
     fn start_notify(&self, py: Python<'_>, payload: Notice) -> PyResult<Transfer> {
-        py.detach(|| self.0.start_notify(payload.notify())).map(Transfer).or_raise()
+        submit(py, || self.0.start_notify(payload.notify()))
     }
 
     /// Disconnects, which fails the transfers under way in both directions.
@@ -247,7 +239,7 @@ impl Peer {
 
 impl Peer {
     fn atomic(&self, py: Python<'_>, remote: &RemoteRegion, offset: Whole<u64>, atomic: Atomic) -> PyResult<Transfer> {
-        py.detach(|| self.0.start_atomic(&remote.0, offset.0, atomic)).map(Transfer).or_raise()
+        submit(py, || self.0.start_atomic(&remote.0, offset.0, atomic))
     }
 }
 

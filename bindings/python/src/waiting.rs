@@ -1,6 +1,6 @@
 //! Blocking without the GIL, in a way that Ctrl-C interrupts.
 
-use crate::{arguments::Seconds, calling::call_method, errors::OrRaise};
+use crate::{arguments::Seconds, calling::call_method, errors::OrRaise, transfer::Transfer};
 use farside::{Error, ErrorKind, Result};
 use farside_verbs_core::sync::lock;
 use pyo3::prelude::*;
@@ -58,6 +58,20 @@ impl<T: Send> Unread<T> {
         py.check_signals().inspect_err(|_| lock(&self.0).extend(item.take()))?;
         Ok(item)
     }
+}
+
+/// Starts a transfer. If that has to wait for room, a signal ends the wait, and the transfer with it.
+#[inline]
+pub fn submit(py: Python<'_>, call: impl FnOnce() -> Result<farside::Transfer> + Send) -> PyResult<Transfer> {
+    let transfer = py.detach(|| farside_fabric_ctx::interruptible(hear_signals, call));
+    PyErr::take(py).map_or_else(|| transfer.map(Transfer).or_raise(), Err)
+}
+
+/// Leaves a signal's exception with the interpreter, for [`submit`] to take.
+fn hear_signals() -> Result<()> {
+    let is_raised = |py: Python<'_>| py.check_signals().map_err(|exception| exception.restore(py)).is_err();
+    let interrupted = Python::try_attach(is_raised) == Some(true);
+    if interrupted { Err(Error::new(ErrorKind::Cancelled, "the submit was interrupted")) } else { Ok(()) }
 }
 
 fn on_main_thread(py: Python<'_>) -> PyResult<bool> {

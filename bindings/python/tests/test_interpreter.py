@@ -40,6 +40,19 @@ def test_ctrl_c_from_another_thread_interrupts_every_wait(engine: farside.Engine
     assert engine.next_notification(PATIENCE).payload == b"hello"
 
 
+def test_ctrl_c_ends_a_submit_that_waits_for_room(far: Far) -> None:
+    with farside.Engine([far.provider], max_operations=1) as engine:
+        peer, _ = far.reach(engine)
+        with far.frozen():
+            first = peer.start_notify(b"first")
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+                peer.start_notify(b"never")
+            assert not first.done()
+        peer.notify(b"last")
+        assert [engine.next_notification(PATIENCE).payload for _ in range(2)] == [b"first", b"last"]
+
+
 def test_ctrl_c_loses_no_notification(pair: Pair) -> None:
     def interrupt_and_notify() -> None:
         signal.raise_signal(signal.SIGINT)
