@@ -33,22 +33,45 @@ pub struct Request<'a> {
     pub op: Op<'a>,
 }
 
-/// An operation on a rank's heap. `local` is an offset into ours. Words are 64 bits, and aligned.
+/// An operation on a rank's heap. Words are 64 bits, and aligned.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Op<'a> {
-    /// Copies `len` bytes from our heap. They must not change until a quiet.
-    Put { local: u64, len: u64 },
-    /// Copies `len` bytes to our heap.
-    Get { local: u64, len: u64 },
+    /// Copies bytes from our heap. They must not change until a quiet.
+    Put {
+        /// Where they are in our heap.
+        local: u64,
+        /// How many there are.
+        len: u64,
+    },
+    /// Copies bytes to our heap.
+    Get {
+        /// Where they go in our heap.
+        local: u64,
+        /// How many there are.
+        len: u64,
+    },
     /// Puts bytes that travel in the entries, and so may change at once.
     Inline(&'a [u8]),
-    /// As `Put`; once the bytes are there, it adds `value` to the word at offset `signal` of the same heap.
-    PutSignal { local: u64, len: u64, signal: u64, value: u64 },
+    /// As `Put`; once the bytes are there, it adds to a word of the same heap.
+    PutSignal {
+        /// Where the bytes are in our heap.
+        local: u64,
+        /// How many there are.
+        len: u64,
+        /// The word's offset.
+        signal: u64,
+        /// What to add.
+        value: u64,
+    },
     /// Adds to a word, wrapping.
     Add(u64),
-    /// Stores `new` in a word that holds `expected`.
-    CompareSwap { expected: u64, new: u64 },
+    /// Changes a word, if it holds what is expected.
+    CompareSwap {
+        /// What it must hold.
+        expected: u64,
+        /// What to store.
+        new: u64,
+    },
 }
 
 /// Posts from the host, as a kernel does from a GPU. Each call is one wave, and any number of threads may call at once.

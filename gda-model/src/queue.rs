@@ -215,6 +215,7 @@ impl<'a, F: Format> Queue<'a, F> {
         }
         // The acknowledgement comes first: each slot that retires can cause another completion.
         ring.signal(Doorbell::Acknowledged as usize, F::acknowledgement(ring, count));
+        // Relaxed: the lock orders it.
         ring.counter(Counter::Consumed).store(count, Relaxed);
         // Release: pairs with `retired`.
         ring.counter(Counter::Retired).store(retired, Release);
