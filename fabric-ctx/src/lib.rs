@@ -19,7 +19,6 @@ mod peer;
 mod pool;
 mod rail;
 mod record;
-mod relax;
 mod simple;
 mod staging;
 mod tether;

@@ -8,7 +8,6 @@ use crate::{
     Context, Job, Peer, Ticket,
     context::Ended,
     mailbox::{Mailbox, WAKE},
-    relax::relax,
 };
 use farside_verbs_core::{Result, sync::lock};
 use farside_wire::{Bell, Readiness, engine_closed, spawn};
@@ -27,6 +26,8 @@ const NAP: Duration = Duration::from_micros(500);
 const AFTERGLOW: Duration = Duration::from_micros(10);
 /// Bounds one [`Shared::poll`] while messages keep coming.
 const POLL_ROUNDS: usize = 256;
+/// A spinning thread offers its core to others after this long.
+const SELFISH: Duration = Duration::from_micros(3);
 
 /// A context behind a lock, with its progress thread.
 ///
@@ -274,4 +275,9 @@ pub(crate) fn drive<'a>(
         }
     }
     finished
+}
+
+/// One step of a spin that has lasted `spun`.
+pub(crate) fn relax(spun: Duration) {
+    if spun < SELFISH { std::hint::spin_loop() } else { thread::yield_now() }
 }
