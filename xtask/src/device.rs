@@ -36,7 +36,8 @@ pub fn run(Options { gpu }: &Options) -> Result<()> {
     ["shm", "tcp"].into_iter().try_for_each(|provider| run(provider).folder(&prefix).run_on_terminal())
 }
 
-/// Checks the recorded mlx5 entries against the installed `mlx5dv.h`, and compiles the header for both GPUs.
+/// Checks the recorded mlx5 entries against the installed `mlx5dv.h`, compiles the header for both GPUs, and runs
+/// it under ThreadSanitizer.
 fn without_a_gpu(prefix: &Path) -> Result<()> {
     let (tests, run) = (workspace::root().join("gda-model/tests"), |step: Step| step.folder(prefix).run_on_terminal());
     run(Step::new(&format!("cc {STRICT} -o bin/mlx5dv")).args([tests.join("mlx5dv.c")]))?;
@@ -47,5 +48,9 @@ fn without_a_gpu(prefix: &Path) -> Result<()> {
         let clang = Step::new(&format!("clang {device} -std=c++11 -O1 {STRICT} -Iinclude -S -o {gpu}.s"));
         run(clang.args([tests.join("kernel.cu")]))?;
     }
-    Ok(())
+    let sanitized = format!("c++ -std=c++17 -pthread -fsanitize=thread {STRICT} -Iinclude -o bin/order");
+    run(Step::new(&sanitized).args([tests.join("order.cpp")]))?;
+    // The sanitizer cannot start under the wide address randomisation of some kernels; some containers insist on theirs.
+    let order = "if setarch -R true 2>/dev/null; then exec setarch -R bin/order; else exec bin/order; fi";
+    run(Step::new("sh -c").args([order]).env("TSAN_OPTIONS", "halt_on_error=1"))
 }
