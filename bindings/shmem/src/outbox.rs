@@ -54,8 +54,18 @@ struct Block {
 
 impl Block {
     /// Blocks that have this in common can be one operation.
-    fn kind(&self) -> (usize, usize, Way) {
-        (self.place.pe, self.place.segment.number, self.way)
+    fn kind(&self) -> (usize, usize, Way, bool) {
+        (self.place.pe, self.place.segment.number, self.way, self.may_be_flag())
+    }
+
+    /// A PE that waits for a word may change it at once, so it must be stored whole and once. Neither a longer copy
+    /// nor the kernel, which receives long blocks and whatever is among them, promises that.
+    fn may_be_flag(&self) -> bool {
+        self.way == Way::Put && self.len <= size_of::<u64>()
+    }
+
+    fn joins(&self, next: &Self) -> bool {
+        self.kind() == next.kind() && self.place.offset + self.len == next.place.offset && !self.may_be_flag()
     }
 }
 
@@ -139,9 +149,7 @@ impl Outbox {
         self.staged += len;
         let block = Block { way, place, staged_at, len };
         match self.blocks.last_mut() {
-            Some(last) if last.kind() == block.kind() && last.place.offset + last.len == place.offset => {
-                last.len += len
-            }
+            Some(last) if last.joins(&block) => last.len += len,
             _ => self.blocks.push(block),
         }
         self.weigh(BLOCK_WEIGHT + len);

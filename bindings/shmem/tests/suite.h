@@ -15,7 +15,7 @@
 #define CASES(X)                                                                                                  \
     X(computing) X(heap) X(puts_and_gets) X(scattered) X(strided) X(types) X(pointers) X(forks) X(shared_word)   \
     X(atomics) X(ordering) X(signals) X(unattended) X(watches) X(locks) X(threads) X(splits) X(collectives)      \
-    X(active_sets) X(concurrent_teams)
+    X(active_sets) X(concurrent_teams) X(flags)
 #define DECLARE(name) void name(void);
 CASES(DECLARE)
 

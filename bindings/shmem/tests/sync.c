@@ -44,6 +44,27 @@ void shared_word(void) {
     shmem_free(seen), free(fetched);
 }
 
+/* A flag that is lowered as soon as it is seen stays down, although its neighbours were put along with it. */
+void flags(void) {
+    enum { FLAGS = 2048, ROUNDS = 100 };
+    static long words[FLAGS + 4];
+    const long up = 1;
+    for (int round = 0; round < ROUNDS && pes > 1; round++) {
+        long *first = &words[round % 4], *watched = first + 3;
+        if (me == 0) {
+            for (int i = 0; i < FLAGS; i++) shmem_long_put_nbi(&first[i], &up, 1, 1);
+            shmem_quiet();
+        } else if (me == 1) {
+            compute_until(watched, up);
+            *(volatile long *)watched = 0;
+        }
+        shmem_barrier_all();
+        CHECK(*watched == 0);
+        memset(words, 0, sizeof words);
+        shmem_barrier_all();
+    }
+}
+
 void atomics(void) {
     static int ints[2] = {-5, 77};
     static uint64_t bits;

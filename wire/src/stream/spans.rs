@@ -34,12 +34,13 @@ impl Spans {
         (self.next, self.left) = (0, 0);
     }
 
-    /// Appends bytes, joining them to the last span if they follow it.
+    /// Appends bytes, joining them to the last span if they follow it. A word stays apart: a longer copy may store it
+    /// twice, which would undo what its reader did in between.
     #[inline]
     pub(crate) fn push(&mut self, start: *mut u8, len: usize) {
         self.left += len;
         match self.spans.last_mut() {
-            Some(last) if last.start.wrapping_add(last.len) == start => last.len += len,
+            Some(last) if last.start.wrapping_add(last.len) == start && last.len.min(len) > WORD => last.len += len,
             _ => self.spans.push(Span { start, len }),
         }
     }
@@ -135,6 +136,16 @@ impl Spans {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn words_are_not_joined_to_their_neighbours() {
+        let (mut spans, mut start) = (Spans::default(), std::ptr::null_mut::<u8>());
+        for len in [8, 8, 16, 16, 4, 4, 9] {
+            spans.push(start, len);
+            start = start.wrapping_add(len);
+        }
+        assert_eq!(Vec::from_iter(spans.rest().iter().map(|span| span.len)), [8, 8, 32, 4, 4, 9]);
+    }
 
     #[test]
     fn scatter_never_writes_part_of_a_word() {
