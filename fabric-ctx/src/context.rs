@@ -373,8 +373,11 @@ impl Context {
         self.queues.fill_with(|| None);
     }
 
-    fn buffer(&mut self) -> Vec<u8> {
-        self.buffers.pop().unwrap_or_default()
+    /// A spare buffer that holds `parts`, joined.
+    fn buffer_of(&mut self, parts: &[&[u8]]) -> Vec<u8> {
+        let mut buffer = self.buffers.pop().unwrap_or_default();
+        parts.iter().for_each(|part| buffer.extend_from_slice(part));
+        buffer
     }
 
     fn recycle(&mut self, mut buffer: Vec<u8>) {

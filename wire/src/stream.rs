@@ -148,6 +148,14 @@ impl<S: Stream> Link<S> {
         self.idle
     }
 
+    /// Whether somebody may be waiting for what the other end sends next.
+    pub fn is_expectant(&self) -> bool {
+        match &self.end {
+            End::Initiator(initiator) => initiator.is_expectant(),
+            End::Target(_) => true,
+        }
+    }
+
     /// At the initiator, the bytes that came back: a socket accepts those that we send even if its cable is cut. At the
     /// target, all that have moved.
     pub fn heard(&self) -> u64 {

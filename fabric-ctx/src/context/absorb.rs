@@ -8,7 +8,7 @@ use crate::{
     record::{Kind, Ledger},
 };
 use farside_verbs_core::{Arrival, Atomics, Caps, Completion, Error, ErrorKind, Fault, Op, Role};
-use std::time::Instant;
+use std::{borrow::Cow, time::Instant};
 
 /// An honest initiator has at most a lane's worth of questions unanswered.
 const MAX_ANSWERS: usize = 1024;
@@ -36,7 +36,7 @@ impl Context {
             let Some(&lane) = self.lane_of.get(&(domain, link)) else { continue };
             let outcome = match arrival {
                 Arrival::Send(range) => self.receive(lane, &events.bytes[range]),
-                Arrival::Immediate(value) => self.deliver(lane, Tag::IMMEDIATE, &value.to_le_bytes()),
+                Arrival::Immediate(value) => self.deliver(lane, Tag::IMMEDIATE, value.to_le_bytes()[..].into()),
             };
             if let Err(why) = outcome {
                 refuse(&self.routes[self.lanes[lane].route].peer, format_args!("it sent {why}"));
@@ -117,30 +117,28 @@ impl Context {
             return Err("an oversized message");
         }
         if header.more == 0 && lane.partial.is_empty() {
-            return self.deliver(key, header.tag, piece);
+            return self.deliver(key, header.tag, piece.into());
         }
         lane.partial.extend_from_slice(piece);
         if header.more != 0 {
             return Ok(());
         }
-        let mut whole = std::mem::take(&mut lane.partial);
-        let outcome = self.deliver(key, header.tag, &whole);
-        whole.clear();
-        self.lanes[key].partial = whole;
-        outcome
+        let spare = self.buffer_of(&[]);
+        let whole = std::mem::replace(&mut self.lanes[key].partial, spare);
+        self.deliver(key, header.tag, whole.into())
     }
 
-    fn deliver(&mut self, key: usize, tag: Tag, payload: &[u8]) -> Result<(), &'static str> {
+    fn deliver(&mut self, key: usize, tag: Tag, payload: Cow<'_, [u8]>) -> Result<(), &'static str> {
         let lane = &mut self.lanes[key];
         lane.delivered += 1;
         lane.watch.heard = true;
         match (lane.role, tag) {
             (Role::Initiator, Tag::ANSWER) => {
-                self.answered(key, postcard::from_bytes(payload).or(Err("a bad answer"))?)
+                self.answered(key, postcard::from_bytes(&payload).or(Err("a bad answer"))?)
             }
             (Role::Initiator, Tag::PROBE) => Ok(()),
             (Role::Initiator, _) => Err("a message against the link's direction"),
-            (Role::Target, Tag::QUESTION) => self.answer(key, postcard::from_bytes(payload).or(Err("a bad atomic"))?),
+            (Role::Target, Tag::QUESTION) => self.answer(key, postcard::from_bytes(&payload).or(Err("a bad atomic"))?),
             (Role::Target, Tag::PROBE) => {
                 let can_echo = matches!(lane.link, Link::Up(..)) && target_sends(&self.fabric.limits[lane.rail.local]);
                 if can_echo && lane.probes == 0 {
@@ -149,8 +147,11 @@ impl Context {
                 Ok(())
             }
             (Role::Target, _) => {
-                let (peer, mut buffer) = (self.routes[lane.route].peer.clone(), self.buffer());
-                buffer.extend_from_slice(payload);
+                let peer = self.routes[lane.route].peer.clone();
+                let buffer = match payload {
+                    Cow::Owned(buffer) => buffer,
+                    Cow::Borrowed(bytes) => self.buffer_of(&[bytes]),
+                };
                 self.received.push_back((peer, tag, buffer));
                 Ok(())
             }

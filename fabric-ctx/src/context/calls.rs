@@ -187,8 +187,7 @@ impl Context {
             return Err(Error::invalid(format!("a message of {len} bytes is over the limit of {MAX_MESSAGE}; put it")));
         }
         // Admitting it can run callbacks, which may change a C caller's buffer.
-        let mut copy = self.buffer();
-        parts.iter().for_each(|part| copy.extend_from_slice(part));
+        let copy = self.buffer_of(parts);
         self.admit(token)?;
         self.queue(peer, Simple::Send { tag: tag.into(), payload: copy, unhurried, sent: false }, token);
         Ok(())

@@ -7,6 +7,8 @@ mod buffer;
 mod lender;
 mod queue;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use farside_verbs_core::{Caps, Contact, Domain, Endpoint, Queue, Result};
 use farside_wire::{Exports, Interface, Listen, stream};

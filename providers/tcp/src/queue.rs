@@ -18,6 +18,12 @@ use std::{
 
 /// The longest that a link holds replies back.
 const HOLD: Duration = Duration::from_millis(1);
+/// The most links that are read on the off chance.
+const FEW_LINKS: usize = 3;
+/// A link that moves this many bytes in a turn carries a stream.
+const STREAM: u64 = 16 << 10;
+/// A link that nobody waits on is read once in so many looks.
+const SELDOM: u64 = 8;
 
 pub struct TcpQueue {
     exports: Arc<Exports>,
@@ -30,6 +36,9 @@ pub struct TcpQueue {
     posted: bool,
     /// The last poll did not ask the kernel what has changed.
     hurried: bool,
+    /// The last link to move anything carries a stream.
+    streaming: bool,
+    looks: u64,
     /// The links that may be holding replies back, each once, and since when.
     holding: Vec<(usize, Instant)>,
 }
@@ -43,8 +52,46 @@ struct Slot {
 
 impl TcpQueue {
     pub fn new(exports: Arc<Exports>) -> Result<Self> {
-        let (links, active, burst, posted, hurried, holding) = Default::default();
-        Ok(Self { exports, links, active, poller: Poller::new()?, burst, posted, hurried, holding })
+        let (links, active, burst, posted, hurried, streaming, looks, holding) = Default::default();
+        Ok(Self { exports, links, active, poller: Poller::new()?, burst, posted, hurried, streaming, looks, holding })
+    }
+
+    /// Activates the links on which something may have happened.
+    ///
+    /// Reading a socket on the off chance saves a system call when it does have bytes. That pays only for a few links
+    /// and short exchanges: amid a stream, it would keep taking the socket's lock from the core that fills it.
+    fn look(&mut self) {
+        let is_full = |(_, slot): (_, &Slot)| slot.link.as_ref().is_some_and(|link| link.stream.is_full());
+        if self.streaming || self.links.len() > FEW_LINKS || self.links.iter().any(is_full) {
+            return self.ask_kernel();
+        }
+        self.looks += 1;
+        for (key, slot) in &mut self.links {
+            if slot.link.as_ref().is_some_and(|link| link.is_expectant() || self.looks.is_multiple_of(SELDOM)) {
+                slot.activate(key, &mut self.active).stream.wake();
+            }
+        }
+    }
+
+    fn ask_kernel(&mut self) {
+        self.poller.wait(Some(Duration::ZERO), |key| self.links[key].activate(key, &mut self.active).stream.wake());
+    }
+
+    /// Gives each active link a turn.
+    fn advance(&mut self, events: &mut Events) {
+        self.active.retain(|key| {
+            let slot = &mut self.links[*key];
+            let link = slot.link.as_mut().expect("only connected links are active");
+            let before = link.moved();
+            slot.active = link.advance(events);
+            if slot.active {
+                self.streaming = link.moved() - before >= STREAM;
+            }
+            if link.stream.holds_back() && !std::mem::replace(&mut slot.holding, true) {
+                self.holding.push((*key, Instant::now()));
+            }
+            slot.active
+        });
     }
 
     /// Has the next poll send the replies that were held back.
@@ -91,23 +138,16 @@ unsafe impl Queue for TcpQueue {
         if self.holding.first().is_some_and(|(_, since)| since.elapsed() >= HOLD) {
             self.release();
         }
-        self.burst.poll(Instant::now, || {
-            let wake = |key: usize| self.links[key].activate(key, &mut self.active).stream.wake();
+        let mut burst = std::mem::take(&mut self.burst);
+        burst.poll(Instant::now, || {
             // New work goes out before anything is looked for, but never twice in a row.
             self.hurried = std::mem::take(&mut self.posted) && !self.hurried;
             if !self.hurried {
-                self.poller.wait(Some(Duration::ZERO), wake);
+                self.look();
             }
-            self.active.retain(|key| {
-                let slot = &mut self.links[*key];
-                slot.active = slot.link.as_mut().is_some_and(|link| link.advance(events));
-                if !slot.holding && slot.link.as_ref().is_some_and(|link| link.stream.holds_back()) {
-                    slot.holding = true;
-                    self.holding.push((*key, Instant::now()));
-                }
-                slot.active
-            });
+            self.advance(events);
         });
+        self.burst = burst;
         self.hurried || !self.active.is_empty()
     }
 
@@ -117,6 +157,8 @@ unsafe impl Queue for TcpQueue {
 
     fn arm(&mut self) -> Sleep {
         self.release();
+        // Reports of what was read on the off chance would end the sleep at once.
+        self.ask_kernel();
         if self.active.is_empty() { Sleep::UntilWoken } else { Sleep::No }
     }
 

@@ -13,6 +13,7 @@ use rustix::{
 use std::{
     io,
     net::SocketAddr,
+    num::NonZero,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::Arc,
 };
@@ -28,6 +29,9 @@ const LENT_PAYLOAD: usize = 64 << 10;
 const SHORT_READ: usize = 1 << 10;
 /// The most bytes that are held back: 32 replies, so that the other end never runs out of room for requests.
 const HELD: usize = 512;
+/// The most bytes that are left in the kernel after being read. They hold fewer messages than a sender may have
+/// unacknowledged on a fresh connection, which is ten.
+const PEEKED: usize = 200;
 /// The kernel's `UIO_MAXIOV`.
 const MAX_SPANS: usize = 1024;
 
@@ -45,6 +49,8 @@ pub struct Socket {
     writable: bool,
     /// The last payload was packed, so the next one probably is too, and is worth reading ahead.
     packed: bool,
+    /// The bytes that have been read, and are still first in the kernel's queue. Only while replies are held back.
+    peeked: usize,
     /// What is queued must not be held back.
     pub due: bool,
 }
@@ -58,12 +64,18 @@ impl Socket {
             tune_for_one_host(&fd);
         }
         let (rx, tx) = (Buffer::new(STAGE), Buffer::new(STAGE));
-        Self { fd, rx, tx, lender: None, refused: false, readable: true, writable: true, packed: false, due: false }
+        let (lender, refused, packed, peeked, due) = Default::default();
+        Self { fd, rx, tx, lender, refused, readable: true, writable: true, packed, peeked, due }
     }
 
     /// The kernel has reported an edge.
     pub fn wake(&mut self) {
         (self.readable, self.writable) = (true, true);
+    }
+
+    /// Whether it waits for room in the kernel.
+    pub fn is_full(&self) -> bool {
+        !self.writable
     }
 
     /// Whether it is holding bytes back, until they are made [due](Socket::due).
@@ -72,14 +84,36 @@ impl Socket {
     }
 
     /// Reads up to `most` more bytes into the buffer.
+    ///
+    /// With no reply to carry it, Linux sends an acknowledgement from every second read that empties the socket, which
+    /// takes as long as a send. So while replies are held back, short messages are left in the socket.
     fn read_ahead(&mut self, most: usize) -> io::Result<()> {
         if self.readable {
             self.rx.compact();
-            let room = self.rx.room();
+            let peek = self.holds_back() && self.rx.len() == 0 && most > PEEKED;
+            if !peek {
+                self.discard_peeked()?;
+            }
+            let (room, flags) = (self.rx.room(), if peek { RecvFlags::PEEK } else { RecvFlags::empty() });
             let most = most.min(room.len());
-            let result = net::recv(&self.fd, &mut room[..most], RecvFlags::empty()).map(|(len, _)| len);
+            let result = net::recv(&self.fd, &mut room[..most], flags).map(|(len, _)| len);
             let len = self.was_read(result, most)?;
             self.rx.fill(len);
+            if peek && len > 0 {
+                self.rx.drain(std::mem::replace(&mut self.peeked, len));
+            }
+            if self.peeked > PEEKED {
+                self.discard_peeked()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn discard_peeked(&mut self) -> io::Result<()> {
+        while self.peeked > 0 {
+            // SAFETY: with this flag, TCP drops the bytes and touches no buffer.
+            let len = unsafe { libc::recv(self.fd.as_raw_fd(), std::ptr::null_mut(), self.peeked, libc::MSG_TRUNC) };
+            self.peeked -= NonZero::new(checked(len)?).ok_or(io::ErrorKind::UnexpectedEof)?.get();
         }
         Ok(())
     }
@@ -171,7 +205,7 @@ unsafe impl Stream for Socket {
 
     fn flush(&mut self) -> io::Result<()> {
         self.due = !self.push(SendFlags::empty())?;
-        Ok(())
+        self.discard_peeked()
     }
 
     fn flush_soon(&mut self) -> io::Result<()> {
@@ -197,6 +231,7 @@ unsafe impl Stream for Socket {
         if self.rx.len() == 0 && self.readable {
             self.packed = !spans.average_at_least(DIRECT_BLOCK);
             if is_direct(spans) {
+                self.discard_peeked()?;
                 let first = first(spans);
                 // SAFETY: a span is laid out as an iovec, and the caller vouches for them.
                 let result =

@@ -107,13 +107,17 @@ pub fn peek(stream: &mut impl Stream, bytes: &mut [u8]) -> io::Result<bool> {
     Ok(len >= bytes.len())
 }
 
-/// Queues all of `bytes`, or nothing and returns false.
-pub fn put(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<bool> {
-    let Span { start, len } = stream.outgoing(bytes.len())?;
-    if len >= bytes.len() {
-        // SAFETY: the span is valid and long enough.
-        unsafe { copy::bytes(bytes.as_ptr(), start, bytes.len()) };
-        stream.produce(bytes.len());
+/// Queues all of `parts`, or nothing and returns false.
+pub fn put<const N: usize>(stream: &mut impl Stream, parts: [&[u8]; N]) -> io::Result<bool> {
+    let total = parts.iter().map(|part| part.len()).sum();
+    let Span { mut start, len } = stream.outgoing(total)?;
+    if len >= total {
+        for part in parts.into_iter().filter(|part| !part.is_empty()) {
+            // SAFETY: the span is valid and long enough.
+            unsafe { copy::bytes(part.as_ptr(), start, part.len()) };
+            start = start.wrapping_add(part.len());
+        }
+        stream.produce(total);
     }
-    Ok(len >= bytes.len())
+    Ok(len >= total)
 }

@@ -12,7 +12,7 @@ use std::{collections::VecDeque, io, ptr};
 #[derive(Default)]
 pub struct Initiator {
     unsent: VecDeque<Entry>,
-    /// The header and body of the first unsent request, if built and still waiting for room.
+    /// The first unsent request but for its payload or message, if built and still waiting for room.
     head: Vec<u8>,
     /// The rest of the payload of the last request in `awaited`.
     sending: Spans,
@@ -46,6 +46,10 @@ enum Stage {
 impl Initiator {
     pub fn post(&mut self, work: Work) {
         self.unsent.push_back(Entry { work, stage: Stage::Fresh });
+    }
+
+    pub fn is_expectant(&self) -> bool {
+        self.awaited.iter().any(|entry| !(entry.work.bulk && matches!(entry.work.op, Op::Send { .. })))
     }
 
     pub fn advance(&mut self, stream: &mut impl Stream, link: LinkId, events: &mut Events) -> io::Result<()> {
@@ -84,12 +88,15 @@ impl Initiator {
             let quiet = entry.work.op == Op::Send { chained: false } && self.awaited.is_empty() && stream.deposits();
             encode(&entry, quiet, &mut self.head);
         }
-        if !frame::put(stream, &self.head)? {
+        // SAFETY: the work is unretired.
+        let message = if let Op::Send { .. } = entry.work.op { unsafe { payload(&entry.work) } } else { &[] };
+        if !frame::put(stream, [&self.head, message])? {
             return Ok(0);
         }
+        let len = self.head.len() + message.len();
         self.unsent.pop_front();
         if self.head[std::mem::offset_of!(Request, flags)] & Request::QUIET != 0 {
-            self.deposited.push((entry.work.id, self.moved - self.heard + self.head.len() as u64));
+            self.deposited.push((entry.work.id, self.moved - self.heard + len as u64));
         } else {
             self.awaited.push_back(entry);
         }
@@ -97,7 +104,8 @@ impl Initiator {
             locate(&entry.work, &mut self.sending);
             self.lending = entry.work.bytes > MAX_CHAINED && stream.would_lend(&self.sending);
         }
-        Ok(self.head.drain(..).len())
+        self.head.clear();
+        Ok(len)
     }
 
     pub fn read_replies(&mut self, stream: &mut impl Stream, link: LinkId, events: &mut Events) -> io::Result<()> {
@@ -203,8 +211,6 @@ fn encode(Entry { work, stage }: &Entry, quiet: bool, head: &mut Vec<u8>) {
             Request::ATOMIC
         }
         Op::Send { chained } => {
-            // SAFETY: the work is unretired.
-            head.extend_from_slice(unsafe { payload(work) });
             request.flags |= flag(chained, Request::CHAINED) | flag(quiet, Request::QUIET);
             Request::SEND
         }
@@ -215,6 +221,6 @@ fn encode(Entry { work, stage }: &Entry, quiet: bool, head: &mut Vec<u8>) {
         let remote = unsafe { work.remote() };
         (request.key, request.part) = (remote.key, remote.part);
     }
-    request.body = (head.len() - size_of::<Request>()) as u16;
+    request.body = if request.kind == Request::SEND { work.bytes } else { head.len() - size_of::<Request>() } as u16;
     head[..size_of::<Request>()].copy_from_slice(bytemuck::bytes_of(&request));
 }

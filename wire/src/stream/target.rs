@@ -63,12 +63,12 @@ impl Target {
         // A verdict never waits for the next turn: whoever gets the message may exit before then.
         while self.moved < start + TURN as u64 || self.reply.is_some() {
             let moved = if let Some(reply) = self.reply {
-                let sent = frame::put(stream, bytemuck::bytes_of(&reply))?;
+                let sent = frame::put(stream, [bytemuck::bytes_of(&reply)])?;
                 self.reply.take_if(|_| sent).map_or(0, |_| size_of::<Reply>())
             } else if let Some((id, frame)) = self.sends.front()
                 && !matches!(self.payload, Some(Payload { direction: Direction::Out { .. }, .. }))
             {
-                if !frame::put(stream, frame)? {
+                if !frame::put(stream, [frame])? {
                     break;
                 }
                 events.complete(*id, Ok(0));
@@ -91,7 +91,7 @@ impl Target {
         if self.moved != start && matches!(self.payload, Some(Payload { direction: Direction::In, .. })) {
             let now = Instant::now();
             if now - *self.quiet_since.get_or_insert(now) >= MOVING_EVERY {
-                frame::put(stream, bytemuck::bytes_of(&Reply::of(Reply::MOVING)))?;
+                frame::put(stream, [bytemuck::bytes_of(&Reply::of(Reply::MOVING))])?;
                 self.quiet_since = Some(now);
             }
         }
