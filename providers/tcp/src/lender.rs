@@ -45,9 +45,10 @@ impl Lender {
         crate::socket::checked(len).inspect(|len| self.held += len)
     }
 
-    /// Moves some of the pipe into `socket`.
-    pub fn drain(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
-        without_sigpipe(self.held, || pipe::splice(&self.reader, None, socket, None, self.held, SpliceFlags::NONBLOCK))
+    /// Moves some of the pipe into `socket`. With `more`, the kernel holds a short last packet until the next send.
+    pub fn drain(&mut self, socket: BorrowedFd<'_>, more: bool) -> Result<usize> {
+        let flags = SpliceFlags::NONBLOCK | if more { SpliceFlags::MORE } else { SpliceFlags::empty() };
+        without_sigpipe(self.held, || pipe::splice(&self.reader, None, socket, None, self.held, flags))
             .inspect(|len| self.held -= len)
     }
 }

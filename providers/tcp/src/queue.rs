@@ -21,7 +21,7 @@ const HOLD: Duration = Duration::from_millis(1);
 /// The most links that are read on the off chance.
 const FEW_LINKS: usize = 3;
 /// A link that moves this many bytes in a turn carries a stream.
-const STREAM: u64 = 16 << 10;
+const STREAM: u64 = 64 << 10;
 /// A link that nobody waits on is read once in so many looks.
 const SELDOM: u64 = 8;
 
@@ -122,7 +122,7 @@ unsafe impl Queue for TcpQueue {
     fn connect(&mut self, id: LinkId, _card: Card, socket: Arc<OwnedFd>) -> Result<()> {
         self.poller.add(&socket, id.0, Readiness::Edges)?;
         let slot = &mut self.links[id.0];
-        slot.link = Some(Link::new(id, Socket::new(socket), slot.role, &self.exports));
+        slot.link = Some(Link::new(id, Socket::new(socket, slot.role), slot.role, &self.exports));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use crate::{
     buffer::{Buffer, span},
     lender::Lender,
 };
-use farside_verbs_core::copy::Destination;
+use farside_verbs_core::{Role, copy::Destination};
 use farside_wire::stream::{MAX_HEAD, Span, Spans, Stream};
 use rustix::{
     io::Errno,
@@ -24,9 +24,11 @@ const _: () = assert!(STAGE >= 2 * MAX_HEAD);
 const DIRECT_BLOCK: usize = 2 << 10;
 /// Less than this is copied even if its blocks are large: a system call of its own would cost more.
 const DIRECT_PAYLOAD: usize = 16 << 10;
-const LENT_PAYLOAD: usize = 64 << 10;
-/// How much is read along with a head when a large payload is likely to follow.
-const SHORT_READ: usize = 1 << 10;
+/// From this many bytes a write is lent. So is a read from more, since it must then be confirmed in another round trip.
+const LENT_WRITE: usize = 64 << 10;
+const LENT_READ: usize = 256 << 10;
+/// How much is read along with a head when a large payload is likely to follow: all of one that is not worth a call.
+const SHORT_READ: usize = DIRECT_PAYLOAD;
 /// The most bytes that are held back: 32 replies, so that the other end never runs out of room for requests.
 const HELD: usize = 512;
 /// The most bytes that are left in the kernel after being read. They hold fewer messages than a sender may have
@@ -37,6 +39,7 @@ const MAX_SPANS: usize = 1024;
 
 pub struct Socket {
     pub fd: Arc<OwnedFd>,
+    role: Role,
     rx: Buffer,
     /// What is in the lender's pipe goes out before this.
     tx: Buffer,
@@ -56,7 +59,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(fd: Arc<OwnedFd>) -> Self {
+    pub fn new(fd: Arc<OwnedFd>, role: Role) -> Self {
         let ends = [net::getsockname(&fd).ok(), net::getpeername(&fd).ok().flatten()];
         if let [Some(ours), Some(theirs)] = ends.map(|end| SocketAddr::try_from(end?).ok())
             && (ours.ip() == theirs.ip() || theirs.ip().is_loopback())
@@ -65,12 +68,17 @@ impl Socket {
         }
         let (rx, tx) = (Buffer::new(STAGE), Buffer::new(STAGE));
         let (lender, refused, packed, peeked, due) = Default::default();
-        Self { fd, rx, tx, lender, refused, readable: true, writable: true, packed, peeked, due }
+        Self { fd, role, rx, tx, lender, refused, readable: true, writable: true, packed, peeked, due }
     }
 
     /// The kernel has reported an edge.
     pub fn wake(&mut self) {
         (self.readable, self.writable) = (true, true);
+    }
+
+    /// Whether a verdict follows each payload at once, so that the payload's last packet had best wait for it.
+    fn has_verdicts(&self) -> bool {
+        self.role == Role::Target
     }
 
     /// Whether it waits for room in the kernel.
@@ -134,11 +142,12 @@ impl Socket {
 
     /// Sends what is queued, and returns whether all of it went.
     fn push(&mut self, flags: SendFlags) -> io::Result<bool> {
+        let more = self.has_verdicts();
         while self.writable {
             if let Some(Some(lender)) = &mut self.lender
                 && lender.held > 0
             {
-                let result = lender.drain(self.fd.as_fd());
+                let result = lender.drain(self.fd.as_fd(), more);
                 self.was_written(result)?;
             } else if self.tx.len() > 0 {
                 let result = net::send(&self.fd, self.tx.filled(), flags | SendFlags::NOSIGNAL);
@@ -165,11 +174,12 @@ impl Socket {
                 Err(_) => self.refused = true,
             }
         }
+        let flags = libc::MSG_NOSIGNAL | if self.has_verdicts() { libc::MSG_MORE } else { 0 };
         // SAFETY: all zero is a valid, empty header. A span is laid out as an iovec, and the kernel only reads them.
         let result = checked(unsafe {
             let mut header: libc::msghdr = std::mem::zeroed();
             (header.msg_iov, header.msg_iovlen) = (spans.as_ptr().cast_mut().cast(), spans.len() as _);
-            libc::sendmsg(self.fd.as_raw_fd(), &header, libc::MSG_NOSIGNAL)
+            libc::sendmsg(self.fd.as_raw_fd(), &header, flags)
         });
         self.was_written(result)
     }
@@ -251,7 +261,8 @@ unsafe impl Stream for Socket {
     }
 
     fn would_lend(&self, spans: &Spans) -> bool {
-        spans.left() >= LENT_PAYLOAD && is_direct(spans) && !self.refused
+        let least = if self.role == Role::Target { LENT_READ } else { LENT_WRITE };
+        spans.left() >= least && is_direct(spans) && !self.refused
     }
 }
 

@@ -41,7 +41,7 @@ fn until(mut done: impl FnMut() -> bool) {
 #[test]
 fn bytes_that_are_left_in_the_socket_are_read_once() {
     let [mut theirs, ours] = pair();
-    let (mut socket, mut left) = (Socket::new(non_blocking(ours)), 0);
+    let (mut socket, mut left) = (Socket::new(non_blocking(ours), Role::Target), 0);
     for (round, len) in [24, 40, 1, 90, 199, 201, 7, 5000, 24, 24, 24].into_iter().cycle().take(200).enumerate() {
         let message = Vec::from_iter((0..len).map(|at| (round * 31 + at) as u8));
         theirs.write_all(&message).unwrap();
