@@ -16,7 +16,7 @@ use std::{
 };
 
 /// For any one answer. A contender that takes longer is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(25);
+const PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Crew {
     processes: Vec<Process>,
