@@ -345,7 +345,7 @@ impl Context {
                 return false;
             }
             if elapsed < self.fabric.settings.spin {
-                crate::pool::relax(elapsed);
+                farside_wire::relax(elapsed);
             } else {
                 let limit = self.arm().into_iter().chain(left).min();
                 self.mailbox.poller.sleep(limit);

@@ -29,6 +29,6 @@ pub use farside_wire::Moved;
 pub use group::{Group, Keys, Lanes, Load};
 pub use job::{Job, Want};
 pub use message::{MAX_MESSAGE, Message, Tag};
-pub use peer::{Direction, MAX_INLINE, Peer};
+pub use peer::{Direction, MAX_EXPRESS, Peer};
 pub use pool::{Pool, Selection, Shared, Watched, interruptible};
 pub use rail::{Gauge, Rail};

@@ -18,8 +18,11 @@ use std::{
     time::Duration,
 };
 
-/// Up to this many bytes of mapped memory are copied by the caller, with no queue in between.
-pub const MAX_INLINE: usize = 32 << 10;
+/// A transfer of up to this many bytes takes the express lane.
+pub const MAX_EXPRESS: usize = 32 << 10;
+/// Copying this much mapped memory takes less time than waking a helper. Each range counts as so many bytes more.
+const ON_THE_SPOT: usize = 256 << 10;
+const RANGE_COST: usize = 256;
 
 /// A session and the rails that lead to its other end.
 pub struct Peer {
@@ -246,7 +249,8 @@ impl Peer {
         bytes: usize,
     ) -> Option<Result<()>> {
         let memory = local.memory();
-        let mapping = self.mapping(remote).filter(|_| bytes <= MAX_INLINE && memory.kind() == MemoryKind::Host)?;
+        let is_brief = bytes.saturating_add(ranges.len() * RANGE_COST) <= ON_THE_SPOT;
+        let mapping = self.mapping(remote).filter(|_| is_brief && memory.kind() == MemoryKind::Host)?;
         Some(self.through(mapping, |far| {
             let block = |index: usize| {
                 let Segment { local, remote, len } = ranges[index];

@@ -15,7 +15,6 @@ use farside_verbs_core::{Result, sync::lock};
 use farside_wire::{Channel, LinkReply, LinkRequest, engine_closed};
 pub use interrupt::interruptible;
 pub use shared::Shared;
-pub(crate) use shared::relax;
 use std::sync::{
     Arc, Mutex, OnceLock,
     atomic::{AtomicUsize, Ordering},

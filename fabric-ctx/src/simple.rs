@@ -1,6 +1,6 @@
 //! The operations that a runtime posts on its own context.
 
-use crate::{Direction, Job, Lanes, MAX_INLINE, Tag, Want};
+use crate::{Direction, Job, Lanes, MAX_EXPRESS, Tag, Want};
 use farside_verbs_core::{Atomic, InUse, Registered, Remote, Result, Segment, gpu::Marks};
 use farside_wire::Moved;
 use std::{sync::Arc, vec};
@@ -85,7 +85,7 @@ impl Job for Simple {
         match self {
             Self::Copy { blocks, .. } if blocks.first.len == 0 => Want::Nothing,
             Self::Copy { marks: Some(marks), .. } if marks.holds_up() => Want::Later,
-            Self::Copy { len, .. } if *len > MAX_INLINE => Want::Bulk,
+            Self::Copy { len, .. } if *len > MAX_EXPRESS => Want::Bulk,
             Self::Copy { .. } | Self::Atomic { atomic: Some(_), .. } => Want::Express,
             Self::Send { sent: false, .. } => Want::Message,
             Self::Atomic { .. } | Self::Send { .. } => Want::Nothing,

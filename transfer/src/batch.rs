@@ -7,7 +7,7 @@ use crate::{
     stripe,
 };
 use crossbeam_queue::ArrayQueue;
-use farside_fabric_ctx::{Direction, Group, Job, Lanes, MAX_INLINE, Moved, Peer, Want};
+use farside_fabric_ctx::{Direction, Group, Job, Lanes, MAX_EXPRESS, Moved, Peer, Want};
 use farside_notify::Outgoing;
 use farside_verbs_core::{Atomic, Error, Registered, Remote, RemoteState, Result, Segment, gpu::Marks};
 use std::sync::{
@@ -15,8 +15,6 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-/// From this size a transfer's destination is taken to be too large to keep in cache.
-const BULK: usize = 1 << 20;
 /// The most that a freelist keeps.
 const SPARE_BATCHES: usize = 1024;
 const SPARE_BYTES: usize = 64 << 20;
@@ -65,6 +63,8 @@ pub struct Copy {
     pub bytes: usize,
     /// Those that have been planned.
     pub planned: usize,
+    /// Its destination is not in cache, and is too large to be worth bringing there.
+    pub cold: bool,
     /// The submitter has written some of it, which no context knows of.
     pub touched: bool,
     /// The GPU work that it comes after, if any of its local memory is a GPU's.
@@ -111,7 +111,7 @@ impl Copy {
                 unsafe {
                     let bytes =
                         self.cursor.next(entries, limits, (keys.local_base, keys.remote_base), group.segments());
-                    group.transfer(self.direction, keys, bytes, self.bytes >= BULK);
+                    group.transfer(self.direction, keys, bytes, self.cold);
                     self.planned += bytes;
                 }
             }
@@ -137,7 +137,7 @@ impl Job for Batch {
     fn want(&self, idle: bool) -> Want {
         match self.work() {
             Work::Copy(Copy { marks: Some(marks), .. }) if marks.holds_up() => Want::Later,
-            Work::Copy(copy) if !copy.is_posted() && copy.bytes > MAX_INLINE => Want::Bulk,
+            Work::Copy(copy) if !copy.is_posted() && copy.bytes > MAX_EXPRESS => Want::Bulk,
             Work::Copy(copy) if !copy.is_posted() => Want::Express,
             Work::Atomic(_, _, Some(_)) => Want::Express,
             // Every piece of the data has been delivered, whichever lane it took.

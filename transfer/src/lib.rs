@@ -8,6 +8,7 @@ mod entries;
 mod handle;
 mod numbers;
 mod planner;
+mod recent;
 mod stripe;
 mod submit;
 

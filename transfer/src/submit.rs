@@ -5,6 +5,7 @@ use crate::{
     batch::{Batch, Copy, Spares, Task, Work},
     numbers::{common_count, page_index},
     planner::Cursor,
+    recent::Recent,
 };
 use farside_fabric_ctx::{Direction, Fabric, Peer, Pool, Selection};
 use farside_notify::Notify;
@@ -16,6 +17,7 @@ pub struct Transfers {
     fabric: Arc<Fabric>,
     pool: Pool,
     spares: Arc<Spares>,
+    recent: Recent,
 }
 
 /// Regions that are cut into pages alike.
@@ -81,7 +83,8 @@ impl PageTable<[Arc<Remote>]> {
 impl Transfers {
     /// Transfers on a pool of `contexts`.
     pub fn new(fabric: &Arc<Fabric>, contexts: usize, selection: Selection) -> Result<Self> {
-        Ok(Self { fabric: fabric.clone(), pool: Pool::new(fabric, contexts, selection)?, spares: Spares::new() })
+        let pool = Pool::new(fabric, contexts, selection)?;
+        Ok(Self { fabric: fabric.clone(), pool, spares: Spares::new(), recent: Recent::new() })
     }
 
     /// The pool.
@@ -172,7 +175,11 @@ impl Transfers {
         let bytes = batch.entries.bytes.saturating_mul(remote.len());
         let pair = if bytes == 0 { remote.len() } else { 0 };
         let (cursor, marks) = (Cursor::default(), Marks::of(local.regions().iter().map(|region| &**region.memory()))?);
-        let mut copy = Copy { direction, local, remote, pair, cursor, bytes, planned: 0, touched: false, marks };
+        let cold = self.recent.is_cold(bytes, || match (direction, batch.entries.list[0]) {
+            (Direction::Write, first) => (remote[0].software.key, first.remote),
+            (Direction::Read, first) => (local.regions()[0].memory().address() as u64, first.local as u64),
+        });
+        let mut copy = Copy { direction, local, remote, pair, cursor, bytes, planned: 0, cold, touched: false, marks };
         let result = copy.try_inline(peer, &batch.entries.list);
         if result.is_err() || (copy.is_posted() && notify == Notify::None) {
             self.spares.put(batch);

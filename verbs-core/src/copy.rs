@@ -148,7 +148,7 @@ unsafe fn blocks_with(kernel: Kernel, count: usize, block: impl Fn(usize) -> Blo
             _ => {
                 for offset in (0..next.len.min(8 * LINE)).step_by(LINE) {
                     prefetch(next.from.wrapping_add(offset));
-                    prefetch(next.to.wrapping_add(offset));
+                    claim(next.to.wrapping_add(offset));
                 }
                 // SAFETY: the caller's promise.
                 unsafe { bytes(this.from, this.to, this.len) };
@@ -183,8 +183,8 @@ unsafe fn stream_block(
     unsafe {
         let adjoining = if tail > 0 { adjoining() } else { None };
         if adjoining.is_none() && !(next.to.addr() | next.len).is_multiple_of(LINE) {
-            prefetch(next.to);
-            prefetch(next.to.wrapping_add(next.len).wrapping_sub(1));
+            claim(next.to);
+            claim(next.to.wrapping_add(next.len).wrapping_sub(1));
         }
         if head > carried {
             bytes(this.from, this.to, head);
@@ -215,6 +215,16 @@ fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Fetches a line to write it, which takes it from another core's cache in one step.
+#[inline]
+fn claim(_address: *const u8) {
+    // SAFETY: as `prefetch`. A 64-bit processor that lacks the instruction ignores it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
     }
 }
 

@@ -14,6 +14,7 @@ mod fork;
 mod handshake;
 mod interface;
 mod listen;
+mod manners;
 mod message;
 mod poller;
 mod session;
@@ -30,6 +31,7 @@ pub use exports::{Access, Exports, Shape};
 pub use fork::Birth;
 pub use interface::{Interface, share_prefix};
 pub use listen::Listen;
+pub use manners::{give_way, relax, spawn};
 pub use message::{DomainCard, Hello, LinkReply, LinkRequest, MAX_REPEATED_KEYS};
 pub use poller::{Bell, Poller, Readiness};
 pub use session::{Call, Session};
@@ -49,11 +51,6 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     getrandom::fill(&mut bytes)
         .map_err(|cause| Error::os("get random bytes", std::io::Error::other(cause.to_string())))?;
     Ok(bytes)
-}
-
-/// Starts a named thread.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
-    std::thread::Builder::new().name(name.into()).spawn(body).map_err(|cause| Error::os("start a thread", cause))
 }
 
 /// Fails as `action` would, unless `count` more descriptors can be opened. It is for libraries that take a lack badly.

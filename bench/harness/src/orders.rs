@@ -104,7 +104,7 @@ pub enum Method {
     Latency(Duration),
     /// As `Latency`, for notifications that another thread sends during a step.
     Beside,
-    /// As `Latency`, for a notification that is sent just after a step has been started.
+    /// As `Latency`, but from the start of a step, for a notification that is sent once that call returns.
     Behind,
 }
 

@@ -220,8 +220,9 @@ impl Side<'_> {
         repeat(turn, |tally| {
             let (since, moving) = (Instant::now(), AtomicBool::new(true));
             if load.method == Method::Behind {
+                // A library that copies inside its call keeps the notification waiting too.
                 self.start(0, &step);
-                tally.latencies.push(self.notification(load, 0));
+                tally.latencies.push(since.elapsed() + self.notification(load, 0));
             } else {
                 thread::scope(|scope| {
                     scope.spawn(|| {

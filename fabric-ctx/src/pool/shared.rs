@@ -10,7 +10,7 @@ use crate::{
     mailbox::{Mailbox, WAKE},
 };
 use farside_verbs_core::{Result, sync::lock};
-use farside_wire::{Bell, Readiness, engine_closed, spawn};
+use farside_wire::{Bell, Readiness, engine_closed, give_way, relax, spawn};
 use smallvec::SmallVec;
 use std::{
     sync::{
@@ -26,8 +26,6 @@ const NAP: Duration = Duration::from_micros(500);
 const AFTERGLOW: Duration = Duration::from_micros(10);
 /// Bounds one [`Shared::poll`] while messages keep coming.
 const POLL_ROUNDS: usize = 256;
-/// A spinning thread offers its core to others after this long.
-const SELFISH: Duration = Duration::from_micros(3);
 
 /// A context behind a lock, with its progress thread.
 ///
@@ -202,6 +200,7 @@ impl Shared {
                 active = Some((Instant::now(), self.spin));
             }
             if moved {
+                give_way(active.map_or_else(Instant::now, |(since, _)| since));
                 continue;
             }
             if let Some(spun) = active.and_then(|(since, spin)| Some(since.elapsed()).filter(|spun| *spun < spin)) {
@@ -264,9 +263,7 @@ pub(crate) fn drive<'a>(
         if now - active >= spin || deadline.is_some_and(|deadline| now >= deadline) {
             break false;
         }
-        if !moved {
-            relax(now - active);
-        }
+        if moved { give_way(now) } else { relax(now - active) }
     };
     for shared in contexts {
         shared.depart();
@@ -275,9 +272,4 @@ pub(crate) fn drive<'a>(
         }
     }
     finished
-}
-
-/// One step of a spin that has lasted `spun`.
-pub(crate) fn relax(spun: Duration) {
-    if spun < SELFISH { std::hint::spin_loop() } else { thread::yield_now() }
 }

@@ -6,7 +6,7 @@ use farside_verbs_core::{
     copy::{self, Block, Destination},
     sync::{Gate, lock},
 };
-use farside_wire::{Bell, spawn};
+use farside_wire::{Bell, give_way, relax, spawn};
 use std::{
     ptr,
     sync::{
@@ -154,10 +154,15 @@ impl Shared {
 
     fn serve(&self) {
         loop {
-            while self.help() {}
+            while self.help() {
+                give_way(Instant::now());
+            }
             let idle = Instant::now();
-            while self.tasks.is_empty() && idle.elapsed() < SPIN {
-                std::thread::yield_now();
+            while self.tasks.is_empty()
+                && let spun = idle.elapsed()
+                && spun < SPIN
+            {
+                relax(spun);
             }
             if self.tasks.is_empty() && !self.sleep() {
                 return;

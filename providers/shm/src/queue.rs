@@ -20,6 +20,8 @@ const BELL: usize = usize::MAX;
 /// that a poll costs the same however many peers there are.
 const FEW_LINKS: usize = 8;
 const PATIENT_POLLS: u32 = 256;
+/// Work of so many segments is worth a helper, however short they are.
+const MANY_SEGMENTS: usize = 128;
 
 pub struct ShmQueue {
     exports: Arc<Exports>,
@@ -130,7 +132,9 @@ unsafe impl Queue for ShmQueue {
     unsafe fn post(&mut self, id: LinkId, work: &[Work]) -> Result<usize> {
         let Slot::Connected(link) = &mut self.links[id.0] else { unreachable!("work follows `connect`") };
         link.activate(id.0, &mut self.active);
-        for (taken, work) in work.iter().enumerate() {
+        for (taken, (work, next)) in work.iter().zip(work.iter().skip(1).map(Some).chain([None])).enumerate() {
+            // Short work that a send may be chained to must be done before that goes out.
+            let is_many = work.segments.len() >= MANY_SEGMENTS && next.is_some_and(|next| next.op == work.op);
             if link.write_failed && work.op == (Op::Send { chained: true }) {
                 let error = Error::new(ErrorKind::Transport, "a write failed before its notification");
                 return if taken == 0 { Err(error) } else { Ok(taken) };
@@ -140,7 +144,9 @@ unsafe impl Queue for ShmQueue {
             unsafe {
                 if crew::mapping(work).is_none() {
                     link.link.post(work)?;
-                } else if work.bytes > farside_verbs_core::MAX_CHAINED && self.crew.offer(*work, &link.account) {
+                } else if (work.bytes > farside_verbs_core::MAX_CHAINED || is_many)
+                    && self.crew.offer(*work, &link.account)
+                {
                     link.with_crew += 1;
                 } else {
                     let result = crew::execute(work);

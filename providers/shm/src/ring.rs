@@ -22,6 +22,10 @@ use std::{
 const CAPACITY: usize = 512 << 10;
 /// The other side hears of progress after this many bytes, so that both copy at once.
 const STEP: usize = 64 << 10;
+/// Or after this many of a payload that is not bulk, whose reader would otherwise idle for much of it.
+const EARLY: usize = 16 << 10;
+/// Fewer bytes always take ordinary stores.
+const SHORT: usize = 4096;
 const HEADER: usize = 4096;
 const STRIDE: usize = HEADER + CAPACITY + MAX_HEAD.next_multiple_of(4096);
 /// The size of the shared file's data.
@@ -184,10 +188,14 @@ unsafe impl Stream for Rings {
 
     unsafe fn send(&mut self, spans: &mut Spans, _lend: bool, destination: Destination) -> io::Result<usize> {
         let room = self.outgoing(1)?;
+        let (step, is_short) = (if destination == Destination::Streamed { STEP } else { EARLY }, spans.left() < SHORT);
         // SAFETY: the caller vouches for the spans, and the room is ours to write.
-        let mut gather = |way| unsafe { spans.gather(Span { len: room.len.min(STEP), ..room }, way) };
-        let len = if destination == Destination::Streamed { self.stores.copy(gather) } else { gather(destination) };
+        let mut gather = |way| unsafe { spans.gather(Span { len: room.len.min(step), ..room }, way) };
+        let len = if is_short { gather(Destination::Cached) } else { self.stores.copy(gather) };
         self.produce(len);
+        if spans.left() > 0 {
+            self.publish();
+        }
         Ok(len)
     }
 

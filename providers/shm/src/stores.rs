@@ -1,4 +1,4 @@
-//! Choosing how a bulk payload is stored into a ring.
+//! Choosing how a long payload is stored into a ring.
 //!
 //! If the reader shares our last cache, ordinary stores are best. If not, each must first take its line back from the
 //! reader's cache, and going through memory is over twice as fast. Threads move, and a guest cannot see where its

@@ -23,7 +23,7 @@ pub struct World {
 }
 
 /// Three cells of this size make a transfer that is striped over the bulk lanes.
-const WIDE: usize = (farside_fabric_ctx::MAX_INLINE / 3 + 1).next_multiple_of(CELL);
+const WIDE: usize = (farside_fabric_ctx::MAX_EXPRESS / 3 + 1).next_multiple_of(CELL);
 
 fn profile(stride: usize, rng: &mut fastrand::Rng) -> Profile {
     let mut profile = if rng.bool() { Profile::ordered() } else { Profile::unordered() };
