@@ -344,9 +344,7 @@ impl Context {
             if left == Some(Duration::ZERO) {
                 return false;
             }
-            if elapsed < self.fabric.settings.spin {
-                farside_wire::relax(elapsed);
-            } else {
+            if elapsed >= self.fabric.settings.spin || !farside_wire::relax(elapsed) {
                 let limit = self.arm().into_iter().chain(left).min();
                 self.mailbox.poller.sleep(limit);
             }

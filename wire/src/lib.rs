@@ -31,7 +31,7 @@ pub use exports::{Access, Exports, Shape};
 pub use fork::Birth;
 pub use interface::{Interface, share_prefix};
 pub use listen::Listen;
-pub use manners::{give_way, relax, spawn};
+pub use manners::{expect_company, give_way, relax, spawn};
 pub use message::{DomainCard, Hello, LinkReply, LinkRequest, MAX_REPEATED_KEYS};
 pub use poller::{Bell, Poller, Readiness};
 pub use session::{Call, Session};

@@ -57,6 +57,8 @@ impl Side<'_> {
                 self.visit(&lists.remote, &lists.sizes, if load.write { consume } else { produce });
             }
         });
+        let ours = self.board.rank(self.rank);
+        ensure!(ours.heard[0].load(SeqCst) == ours.sent.load(SeqCst), "the count of notifications is wrong");
         Ok(Report { cpu: (time(ProcessCPUTime) - cpu).saturating_sub(drawing), ..report })
     }
 

@@ -22,8 +22,8 @@ use std::{
 };
 
 const NAP: Duration = Duration::from_micros(500);
-/// How long the thread spins after it has delivered a message.
-const AFTERGLOW: Duration = Duration::from_micros(10);
+/// How long the thread spins after it has delivered a message: the second, if its last sleep was shorter than that.
+const AFTERGLOW: [Duration; 2] = [Duration::from_micros(10), Duration::from_micros(80)];
 /// Bounds one [`Shared::poll`] while messages keep coming.
 const POLL_ROUNDS: usize = 256;
 
@@ -181,7 +181,7 @@ impl Shared {
     }
 
     fn run(&self) {
-        let mut active = None;
+        let (mut active, mut afterglow) = (None, AFTERGLOW[0]);
         loop {
             if self.drivers.load(Relaxed) > 0 {
                 active = None;
@@ -195,7 +195,7 @@ impl Shared {
                 active = None;
             } else if delivered {
                 // A notification usually ends its transfer, and whoever reads it needs a core more than we do.
-                active = Some((Instant::now(), self.spin.min(AFTERGLOW)));
+                active = Some((Instant::now(), self.spin.min(afterglow)));
             } else if moved {
                 active = Some((Instant::now(), self.spin));
             }
@@ -203,12 +203,18 @@ impl Shared {
                 give_way(active.map_or_else(Instant::now, |(since, _)| since));
                 continue;
             }
-            if let Some(spun) = active.and_then(|(since, spin)| Some(since.elapsed()).filter(|spun| *spun < spin)) {
-                relax(spun);
-            } else if !self.serves && !self.relied_on.load(Relaxed) && self.visited.swap(false, Relaxed) {
+            if active
+                .map(|(since, spin)| (since.elapsed(), spin))
+                .is_some_and(|(spun, spin)| spun < spin && relax(spun))
+            {
+                continue;
+            }
+            if !self.serves && !self.relied_on.load(Relaxed) && self.visited.swap(false, Relaxed) {
                 thread::park_timeout(NAP);
             } else {
+                let since = Instant::now();
                 self.sleep();
+                afterglow = AFTERGLOW[usize::from(since.elapsed() < AFTERGLOW[1])];
             }
         }
     }
@@ -263,7 +269,11 @@ pub(crate) fn drive<'a>(
         if now - active >= spin || deadline.is_some_and(|deadline| now >= deadline) {
             break false;
         }
-        if moved { give_way(now) } else { relax(now - active) }
+        if moved {
+            give_way(now);
+        } else if !relax(now - active) {
+            break false;
+        }
     };
     for shared in contexts {
         shared.depart();

@@ -43,6 +43,7 @@ impl<T> Watched<T> {
         self.version.fetch_add(1, Relaxed);
         if sleepers > 0 {
             self.changed.notify_all();
+            farside_wire::expect_company();
         }
         wakers.into_iter().for_each(super::wakers::wake);
         result

@@ -161,9 +161,8 @@ impl Shared {
             while self.tasks.is_empty()
                 && let spun = idle.elapsed()
                 && spun < SPIN
-            {
-                relax(spun);
-            }
+                && relax(spun)
+            {}
             if self.tasks.is_empty() && !self.sleep() {
                 return;
             }
