@@ -234,6 +234,8 @@ impl Outbox {
             outbox.advance();
             outbox.is_empty()
         };
+        // Our own requests go out first.
+        self.advance();
         while !self.is_empty() && !runtime().job.engine().serve_until(|| emptied(self)).or_fatal() {
             self.context.wait(None);
         }
