@@ -229,8 +229,13 @@ impl Team {
         // Starting with the next member spreads the load, and leaves our own block until the others are under way.
         for from in (1..=size).map(|distance| (me + distance) % size) {
             let block = Strided { dest: dest.from(from * count), source: source.from(me * count), ..block };
-            // SAFETY: the caller's promise.
-            unsafe { block.transfer(CtxHandle::DEFAULT, Way::Get, self.pe(from) as c_int, Return::Early) };
+            let pe = self.pe(from) as c_int;
+            // SAFETY: the caller's promise. Every PE is copying, so the engine's copy threads would find no core.
+            unsafe {
+                if block.copy_if_mapped(CtxHandle::DEFAULT, Way::Get, pe).is_some() {
+                    block.transfer(CtxHandle::DEFAULT, Way::Get, pe, Return::Early);
+                }
+            }
         }
         self.barrier();
     }

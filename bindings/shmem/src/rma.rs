@@ -205,17 +205,12 @@ impl Strided {
         }
     }
 
-    /// Copies with `pe`, whose side is the destination of a put or the source of a get.
-    pub unsafe fn transfer(mut self, ctx: CtxHandle, way: Way, pe: c_int, when: Return) {
-        if self.is_contiguous() || self.count == 0 {
-            let whole = if way == Way::Put { put } else { get };
-            // SAFETY: the caller's promise.
-            return unsafe { whole(ctx, self.dest.start, self.source.start, self.len(), pe, when) };
-        }
-        let Self { size, count, .. } = self;
-        let (near, far) = if way == Way::Put { (self.source, &mut self.dest) } else { (self.dest, &mut self.source) };
-        let reach = far.step.unsigned_abs().saturating_mul(count - 1);
-        let (below, len) = (if far.step < 0 { reach } else { 0 }, reach.saturating_add(size));
+    /// As [`Strided::transfer`] of at least one element, on this thread alone. If `pe`'s side is not mapped, it copies
+    /// nothing and returns the place of the first element there.
+    pub unsafe fn copy_if_mapped(mut self, ctx: CtxHandle, way: Way, pe: c_int) -> Option<Place> {
+        let far = if way == Way::Put { &mut self.dest } else { &mut self.source };
+        let reach = far.step.unsigned_abs().saturating_mul(self.count - 1);
+        let (below, len) = (if far.step < 0 { reach } else { 0 }, reach.saturating_add(self.size));
         // SAFETY: the caller's promise, and the place covers every element.
         unsafe {
             let lowest = far.start.wrapping_sub(below);
@@ -224,11 +219,27 @@ impl Strided {
             } else {
                 Place::source(ctx, lowest, len, pe)
             };
-            let Some(place) = place.map(|place| place.moved(below as isize)) else { return self.copy() };
-            if let Some(start) = place.mapped() {
+            if let Some(place) = place.map(|place| place.moved(below as isize)) {
+                let Some(start) = place.mapped() else { return Some(place) };
                 far.start = start;
-                return self.copy();
             }
+            self.copy();
+        }
+        None
+    }
+
+    /// Copies with `pe`, whose side is the destination of a put or the source of a get.
+    pub unsafe fn transfer(self, ctx: CtxHandle, way: Way, pe: c_int, when: Return) {
+        if self.is_contiguous() || self.count == 0 {
+            let whole = if way == Way::Put { put } else { get };
+            // SAFETY: the caller's promise.
+            return unsafe { whole(ctx, self.dest.start, self.source.start, self.len(), pe, when) };
+        }
+        let Self { size, count, .. } = self;
+        let (near, far) = if way == Way::Put { (self.source, self.dest) } else { (self.dest, self.source) };
+        // SAFETY: the caller's promise, and the place covers every element.
+        unsafe {
+            let Some(place) = self.copy_if_mapped(ctx, way, pe) else { return };
             ctx.get().post(when == Return::Done, |outbox| {
                 for index in 0..count {
                     outbox.copy(way, near.at(index), place.moved(far.step * index as isize), size, true);

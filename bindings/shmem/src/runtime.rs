@@ -48,7 +48,7 @@ pub struct Runtime {
     pub allocator: Mutex<Allocator>,
     /// This host has more PEs than cores.
     pub crowded: bool,
-    /// The engine's copy threads have a core that no PE needs.
+    /// The engine's copy threads have cores to run on.
     pub has_helpers: bool,
     pub job: Job,
 }
@@ -175,7 +175,7 @@ impl Runtime {
             world: Team::world(me, size),
             shared: OnceLock::new(),
             crowded,
-            has_helpers: cores > neighbours,
+            has_helpers: cores > 1 && !crowded,
             job,
         })
     }
