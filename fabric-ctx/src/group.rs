@@ -266,7 +266,11 @@ impl<'a> Group<'a> {
         match &self.record.work[..] {
             [] => true,
             [_] if self.has_gpu => false,
-            [write] => self.caps.chained_sends && write.op == Op::Write && write.bytes <= MAX_CHAINED,
+            [write] => {
+                // A rail's pace is measured by data alone.
+                let most = if self.peer.rails().len() == 1 { longest_chained(self.caps) } else { MAX_CHAINED };
+                self.caps.chained_sends && write.op == Op::Write && write.bytes <= most
+            }
             _ => false,
         }
     }
@@ -342,4 +346,10 @@ pub(crate) fn remote_key<'r>(peer: &Peer, rail: Rail, caps: &Caps, remote: &'r R
         let text = format!("{peer} could not register that memory with {provider}; its log says why");
         Error::new(ErrorKind::Unavailable, text)
     })
+}
+
+/// The longest write that a send is chained to. Over a byte stream, the round trip that this saves is worth more than
+/// sending without a copy up to a much greater length.
+pub(crate) fn longest_chained(caps: &Caps) -> usize {
+    if caps.addressing == Addressing::Software && !caps.immediates { 4 * MAX_CHAINED } else { MAX_CHAINED }
 }

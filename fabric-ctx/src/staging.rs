@@ -16,9 +16,10 @@ mod initiator;
 mod parcel;
 mod target;
 
+use crate::group::longest_chained;
 use farside_verbs_core::{
-    Addressing, Arrival, Caps, Card, Domain, Error, ErrorKind, Events, Fault, LinkId, MAX_CHAINED, Op, Queue,
-    RemoteKey, Result, Role, Segment, Sleep, Work,
+    Addressing, Arrival, Caps, Card, Domain, Error, ErrorKind, Events, Fault, LinkId, Op, Queue, RemoteKey, Result,
+    Role, Segment, Sleep, Work,
 };
 use farside_wire::Exports;
 use initiator::Initiator;
@@ -110,7 +111,8 @@ impl Staging {
                 // SAFETY: the caller's promise.
                 let taken = unsafe { self.queue.post(link, work) }?;
                 if let (Some(end), Some(last)) = (end, work[..taken].last()) {
-                    end.chain = (last.op == Op::Write && last.bytes <= MAX_CHAINED).then_some(last.id);
+                    let most = longest_chained(self.domain.caps());
+                    end.chain = (last.op == Op::Write && last.bytes <= most).then_some(last.id);
                 }
                 Ok(taken)
             }

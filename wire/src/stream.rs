@@ -156,6 +156,14 @@ impl<S: Stream> Link<S> {
         }
     }
 
+    /// Whether a payload has begun and not ended.
+    pub fn is_midway(&self) -> bool {
+        match &self.end {
+            End::Initiator(initiator) => initiator.is_midway(),
+            End::Target(target) => target.is_midway(),
+        }
+    }
+
     /// At the initiator, the bytes that came back: a socket accepts those that we send even if its cable is cut. At the
     /// target, all that have moved.
     pub fn heard(&self) -> u64 {

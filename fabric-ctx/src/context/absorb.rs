@@ -67,8 +67,8 @@ impl Context {
             if record.kind == Kind::Probe || lane.tried != 0 {
                 peer.restore_rail(lane.at);
             }
-            if lane.home.is_some() && record.kind == Kind::Data && record.is_finished() {
-                peer.gauges()[lane.at].count(record.bytes);
+            if lane.home.is_some() && record.kind != Kind::Probe && record.is_finished() {
+                peer.gauges()[lane.at].count(record.bytes - record.payload.len());
                 paces.get_mut(lane.at).into_iter().for_each(|pace| pace.count(record.bytes, Instant::now()));
             }
         }

@@ -38,6 +38,8 @@ pub struct TcpQueue {
     hurried: bool,
     /// The last link to move anything carries a stream.
     streaming: bool,
+    /// The last poll gave no stream a turn, because other links had moved.
+    deferred: bool,
     looks: u64,
     /// The links that may be holding replies back, each once, and since when.
     holding: Vec<(usize, Instant)>,
@@ -47,13 +49,27 @@ struct Slot {
     role: Role,
     link: Option<Link<Socket>>,
     active: bool,
+    /// It moved much in its last turn that moved anything, or has more of a payload to come.
+    streams: bool,
     holding: bool,
 }
 
 impl TcpQueue {
     pub fn new(exports: Arc<Exports>) -> Result<Self> {
-        let (links, active, burst, posted, hurried, streaming, looks, holding) = Default::default();
-        Ok(Self { exports, links, active, poller: Poller::new()?, burst, posted, hurried, streaming, looks, holding })
+        let (links, active, burst, posted, hurried, streaming, deferred, looks, holding) = Default::default();
+        Ok(Self {
+            exports,
+            links,
+            active,
+            poller: Poller::new()?,
+            burst,
+            posted,
+            hurried,
+            streaming,
+            deferred,
+            looks,
+            holding,
+        })
     }
 
     /// Activates the links on which something may have happened.
@@ -77,21 +93,43 @@ impl TcpQueue {
         self.poller.wait(Some(Duration::ZERO), |key| self.links[key].activate(key, &mut self.active).stream.wake());
     }
 
-    /// Gives each active link a turn.
+    /// Gives a turn to each active link that has short exchanges, and then to one that carries a stream. That turn is
+    /// long, so it waits for the next poll if the others have just moved, though never twice in a row.
     fn advance(&mut self, events: &mut Events) {
-        self.active.retain(|key| {
-            let slot = &mut self.links[*key];
-            let link = slot.link.as_mut().expect("only connected links are active");
-            let before = link.moved();
-            slot.active = link.advance(events);
-            if slot.active {
-                self.streaming = link.moved() - before >= STREAM;
-            }
-            if link.stream.holds_back() && !std::mem::replace(&mut slot.holding, true) {
-                self.holding.push((*key, Instant::now()));
-            }
-            slot.active
+        let (mut active, mut moved) = (std::mem::take(&mut self.active), false);
+        active.retain(|key| {
+            let waits = self.links[*key].streams;
+            let stirred = !waits && self.turn(*key, events);
+            moved |= stirred;
+            waits || stirred
         });
+        self.deferred = moved && !self.deferred;
+        while !self.deferred
+            && let Some(place) = active.iter().position(|key| self.links[*key].streams)
+        {
+            let key = active.remove(place);
+            if self.turn(key, events) {
+                active.push(key);
+                break;
+            }
+        }
+        self.active = active;
+    }
+
+    /// Returns whether the link is still active.
+    fn turn(&mut self, key: usize, events: &mut Events) -> bool {
+        let slot = &mut self.links[key];
+        let link = slot.link.as_mut().expect("only connected links are active");
+        let before = link.moved();
+        slot.active = link.advance(events);
+        if slot.active {
+            slot.streams = link.moved() - before >= STREAM || link.is_midway();
+            self.streaming = slot.streams;
+        }
+        if link.stream.holds_back() && !std::mem::replace(&mut slot.holding, true) {
+            self.holding.push((key, Instant::now()));
+        }
+        slot.active
     }
 
     /// Has the next poll send the replies that were held back.
@@ -116,7 +154,10 @@ impl Slot {
 // SAFETY: memory is touched only inside `poll`, for unretired work; the kernel holds lent pages itself.
 unsafe impl Queue for TcpQueue {
     fn open(&mut self, role: Role, _peer: &[u8]) -> Result<(LinkId, Card)> {
-        Ok((LinkId(self.links.insert(Slot { role, link: None, active: false, holding: false })), Card::default()))
+        Ok((
+            LinkId(self.links.insert(Slot { role, link: None, active: false, streams: false, holding: false })),
+            Card::default(),
+        ))
     }
 
     fn connect(&mut self, id: LinkId, _card: Card, socket: Arc<OwnedFd>) -> Result<()> {

@@ -1,11 +1,11 @@
 //! The states that only make short exchanges faster, on real sockets.
 
 use crate::{queue::TcpQueue, socket::Socket};
-use farside_verbs_core::{Card, Events, LinkId, Op, Queue, Role, Segment, Sleep, Work};
+use farside_verbs_core::{Card, Events, LinkId, Op, Queue, RemoteKey, Role, Segment, Sleep, Work};
 use farside_wire::stream::Stream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
-    io::Write,
+    io::{Read, Write},
     net::{TcpListener, TcpStream},
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
@@ -28,6 +28,11 @@ fn non_blocking(end: TcpStream) -> Arc<OwnedFd> {
 
 fn is_readable(fd: impl AsFd, within: Duration) -> bool {
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::try_from(within).unwrap())) == Ok(1)
+}
+
+fn work(id: usize, op: Op, segments: &[Segment; 1]) -> Work {
+    let (id, remote, bytes) = (id as u64, std::ptr::null(), segments[0].len);
+    Work { id, op, signalled: true, bulk: false, staged: false, local_key: 0, remote, segments, bytes }
 }
 
 fn until(mut done: impl FnMut() -> bool) {
@@ -82,9 +87,7 @@ fn queue_misses_nothing_and_then_sleeps() {
         let segments = [Segment { local: MESSAGE.as_ptr().expose_provenance(), remote: 0, len: MESSAGE.len() }];
         let ([mut near, mut far], mut events) = (queues(count), Events::default());
         for id in 0..2 * count {
-            let (op, remote, bytes) = (Op::Send { chained: false }, std::ptr::null(), MESSAGE.len());
-            let (signalled, bulk, staged, segments) = (true, unhurried, false, &segments[..]);
-            let work = Work { id: id as u64, op, signalled, bulk, staged, local_key: 0, remote, segments, bytes };
+            let work = Work { bulk: unhurried, ..work(id, Op::Send { chained: false }, &segments) };
             // SAFETY: the segment and the message outlive the queue.
             unsafe { near.post(LinkId(id % count), &[work]) }.unwrap();
             until(|| !near.poll(&mut events));
@@ -98,4 +101,58 @@ fn queue_misses_nothing_and_then_sleeps() {
         assert_eq!((events.completions.len(), events.broken.len()), (2 * count, 0));
         assert_eq!(events.bytes, MESSAGE.repeat(2 * count));
     }
+}
+
+/// Lent pages are read late, so nothing that tells the target of them may go out before its verdict.
+#[test]
+fn send_that_is_chained_late_waits_for_the_verdict() {
+    static BYTES: [u8; 64 << 10] = [7; 64 << 10];
+    let ([mut theirs, ours], mut events) = (pair(), Events::default());
+    let mut queue = TcpQueue::new(Arc::default()).unwrap();
+    let (link, _) = queue.open(Role::Initiator, &[]).unwrap();
+    queue.connect(link, Card::default(), non_blocking(ours)).unwrap();
+    theirs.set_nonblocking(true).unwrap();
+    let (key, mut came) = (RemoteKey::default(), Vec::new());
+    let segments = [BYTES.len(), 8].map(|len| [Segment { local: BYTES.as_ptr().expose_provenance(), remote: 0, len }]);
+    let mut read_until = |queue: &mut TcpQueue, mut theirs: &TcpStream, len: usize| {
+        until(|| {
+            let moved = queue.poll(&mut events);
+            // It ends by finding the socket empty.
+            theirs.read_to_end(&mut came).unwrap_err();
+            !moved && came.len() >= len
+        });
+        came.len()
+    };
+    let mut written = 0;
+    for (op, segments) in [Op::Write, Op::Send { chained: true }].into_iter().zip(&segments) {
+        // SAFETY: the segments, the key and the bytes outlive the queue's last poll.
+        unsafe { queue.post(link, &[Work { remote: &key, ..work(0, op, segments) }]) }.unwrap();
+        written = read_until(&mut queue, &theirs, BYTES.len());
+    }
+    let head = 16;
+    assert_eq!(written, head + 12 + BYTES.len(), "a head, a range and the payload");
+    theirs.write_all([1u64, 0].map(u64::to_le_bytes).as_flattened()).unwrap();
+    assert_eq!(read_until(&mut queue, &theirs, written + 1), written + head + 8);
+}
+
+#[test]
+fn short_exchanges_and_a_stream_do_not_starve_each_other() {
+    static BYTES: [u8; 16 << 10] = [7; 16 << 10];
+    let ([mut near, mut far], mut events) = (queues(2), Events::default());
+    let segments = [BYTES.len(), 8].map(|len| [Segment { local: BYTES.as_ptr().expose_provenance(), remote: 0, len }]);
+    let post = |near: &mut TcpQueue, link: usize, count: usize| {
+        let sends = vec![work(0, Op::Send { chained: false }, &segments[link]); count];
+        // SAFETY: the segments and the bytes outlive the queue's last poll.
+        unsafe { near.post(LinkId(link), &sends) }.unwrap();
+    };
+    post(&mut near, 0, 1000);
+    near.poll(&mut events);
+    post(&mut near, 1, 1);
+    let mut arrived = |near: &mut TcpQueue, link: usize| {
+        near.poll(&mut events);
+        far.poll(&mut events);
+        events.arrivals.iter().filter(|arrival| arrival.0 == LinkId(link)).count()
+    };
+    until(|| arrived(&mut near, 1) == 1);
+    until(|| (post(&mut near, 1, 1), arrived(&mut near, 0) == 1000).1);
 }

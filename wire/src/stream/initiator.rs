@@ -5,7 +5,7 @@ use super::{
     frame::{self, Range, Reply, Request},
     malformed, payload,
 };
-use farside_verbs_core::{Events, Fault, LinkId, MAX_CHAINED, Op, Work, copy::Destination};
+use farside_verbs_core::{Events, Fault, LinkId, Op, Work, copy::Destination};
 use std::{collections::VecDeque, io, ptr};
 
 /// All the work here is unretired, so `Link::post`'s promise covers its segments, its key and its memory.
@@ -34,6 +34,12 @@ struct Entry {
     stage: Stage,
 }
 
+impl Entry {
+    fn is_chained(&self) -> bool {
+        self.work.op == Op::Send { chained: true }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Fresh,
@@ -50,6 +56,10 @@ impl Initiator {
 
     pub fn is_expectant(&self) -> bool {
         self.awaited.iter().any(|entry| !(entry.work.bulk && matches!(entry.work.op, Op::Send { .. })))
+    }
+
+    pub fn is_midway(&self) -> bool {
+        self.sending.left() + self.receiving.left() > 0
     }
 
     pub fn advance(&mut self, stream: &mut impl Stream, link: LinkId, events: &mut Events) -> io::Result<()> {
@@ -83,6 +93,10 @@ impl Initiator {
 
     fn send_head(&mut self, stream: &mut impl Stream) -> io::Result<usize> {
         let Some(&entry) = self.unsent.front() else { return Ok(0) };
+        if self.lending && entry.is_chained() && !self.awaited.is_empty() {
+            // It came too late to keep its write from being lent, so only the verdict says that the bytes were read.
+            return Ok(0);
+        }
         if self.head.is_empty() {
             // Only a send with nothing unanswered before it is sure to be reached by a target that is closing.
             let quiet = entry.work.op == Op::Send { chained: false } && self.awaited.is_empty() && stream.deposits();
@@ -102,7 +116,7 @@ impl Initiator {
         }
         if entry.work.op == Op::Write {
             locate(&entry.work, &mut self.sending);
-            self.lending = entry.work.bytes > MAX_CHAINED && stream.would_lend(&self.sending);
+            self.lending = !self.unsent.front().is_some_and(Entry::is_chained) && stream.would_lend(&self.sending);
         }
         self.head.clear();
         Ok(len)

@@ -58,6 +58,10 @@ impl Target {
         self.sends.push_back((id, [bytemuck::bytes_of(&reply), bytes].concat()));
     }
 
+    pub fn is_midway(&self) -> bool {
+        self.payload.is_some()
+    }
+
     pub fn advance(&mut self, stream: &mut impl Stream, link: LinkId, events: &mut Events) -> io::Result<()> {
         let (start, mut awaited) = (self.moved, self.reply.is_some() || self.payload.is_some());
         // A verdict never waits for the next turn: whoever gets the message may exit before then.
