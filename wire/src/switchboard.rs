@@ -11,11 +11,16 @@ use crate::{
     random, spawn,
 };
 use farside_verbs_core::{Error, ErrorKind, Result, sync::lock};
+use rustix::process::{Resource, getrlimit};
 use std::{
+    fs::File,
     io,
     os::{
         linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener},
+        unix::{
+            fs::MetadataExt,
+            net::{SocketAddr, UnixListener},
+        },
     },
     sync::{Arc, Mutex, OnceLock, Weak},
     thread::JoinHandle,
@@ -76,6 +81,7 @@ impl Switchboard {
         exports: Arc<Exports>,
         listener: Weak<dyn Listener>,
     ) -> Result<Self> {
+        grow_descriptor_table();
         let mut address = Address { engine: hello.engine, sockets: Vec::new(), secret: random()? };
         let unix = SocketAddr::from_abstract_name(address.unix_name()).and_then(|name| UnixListener::bind_addr(&name));
         let mut sockets: Vec<Arc<std::os::fd::OwnedFd>> = Vec::new();
@@ -192,6 +198,20 @@ impl Shared {
         let taken = lock(&self.adopted).as_mut().map(|adopted| adopted.push((session.clone(), channel)));
         self.bell.ring();
         taken.ok_or_else(engine_closed).inspect_err(|error| session.close(error.clone()))
+    }
+}
+
+/// Makes room for the descriptors of some hundreds of peers, if that is still free. A failure costs only speed.
+///
+/// The kernel's table starts with 64 places, and doubles. Once a process has threads, each doubling waits for an RCU
+/// grace period, which takes as long as connecting to twenty peers.
+fn grow_descriptor_table() {
+    if let Ok(tasks) = File::open("/proc/self/task")
+        // The folder has two links, and one for each thread.
+        && tasks.metadata().is_ok_and(|tasks| tasks.nlink() == 3)
+    {
+        let places = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
+        let _ = rustix::io::fcntl_dupfd_cloexec(tasks, places as i32 - 1);
     }
 }
 
