@@ -51,7 +51,7 @@ impl Default for ClientSettings {
     }
 }
 
-/// When a GET of 1 MiB or more lets a server on this host map the region, which is the fastest path.
+/// When a GET of 2 MiB or more lets a server on this host map the region, which is the fastest path.
 ///
 /// The server then has the key to the whole region. If it freezes in such a GET, the region is closed, since nothing
 /// else can stop it from writing later. Every other GET lends only its range, and takes that back.

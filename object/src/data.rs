@@ -84,6 +84,8 @@ pub struct Phase {
     pub cookie: u32,
     pub size: u64,
     pub allowance: Duration,
+    /// How often it is watched.
+    pub slice: Duration,
 }
 
 impl Phase {
@@ -95,7 +97,7 @@ impl Phase {
     }
 
     fn attempt(self, link: &mut dyn Link, watch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let Self { role, cookie, size, allowance } = self;
+        let Self { role, cookie, size, allowance, slice } = self;
         if size != link.size() {
             return Err(Invalid.because(format!("{size} bytes were asked for, but {} are staged", link.size())));
         }
@@ -105,8 +107,8 @@ impl Phase {
         }
         while let Some(left) = allowance.checked_sub(start.elapsed()) {
             let is_done = match role {
-                Role::Writer => link.written(left.min(SLICE))?,
-                Role::Target => link.received(left.min(SLICE))?.map(|it| self.verify(it)).transpose()?.is_some(),
+                Role::Writer => link.written(left.min(slice))?,
+                Role::Target => link.received(left.min(slice))?.map(|it| self.verify(it)).transpose()?.is_some(),
             };
             if is_done {
                 return Ok(());

@@ -2,15 +2,23 @@
 
 use crate::{Draft, Error, ErrorKind, Result, key::Key, mapped::Stamp};
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use farside_wire::spawn;
 use rustix::{
     fs::{self, FallocateFlags},
     io::Errno,
     process::{Resource, getrlimit},
 };
-use std::{fs::File, io, path::Path};
+use std::{
+    fs::File,
+    io,
+    path::Path,
+    sync::mpsc::{self, SyncSender},
+};
 
 pub struct Store {
     root: Dir,
+    /// To the thread that closes replaced files, since freeing one takes as long as a sync. It holds one at a time.
+    sweeper: SyncSender<Option<File>>,
 }
 
 impl Store {
@@ -23,7 +31,9 @@ impl Store {
         // A folder that was just made is not durable until those above it are. Some may be closed to us.
         let path = path.canonicalize().unwrap_or_default();
         path.ancestors().skip(1).for_each(|above| drop(File::open(above).and_then(|above| above.sync_all())));
-        Ok(Self { root })
+        let (sweeper, replaced) = mpsc::sync_channel(0);
+        spawn("farside-sweep", move || replaced.into_iter().for_each(drop))?;
+        Ok(Self { root, sweeper })
     }
 
     pub fn read(&self, key: &Key) -> Result<(File, Stamp)> {
@@ -48,7 +58,12 @@ impl Store {
         if let Some(most) = getrlimit(Resource::Fsize).current.filter(|most| size > *most) {
             return Err(ErrorKind::TooLarge.because(format!("the server's `ulimit -f` allows files of {most} bytes")));
         }
-        self.try_draft(key.path(), size).map_err(|cause| explain("store", key, cause))
+        let draft = match self.try_draft(key.path(), size) {
+            // Once the sweeper takes this, the room of the last file that was replaced is free.
+            Err(_) if self.sweeper.send(None).is_ok() => self.try_draft(key.path(), size),
+            draft => draft,
+        };
+        draft.map_err(|cause| explain("store", key, cause))
     }
 
     fn try_draft(&self, path: &Path, size: u64) -> io::Result<Draft> {
@@ -80,11 +95,14 @@ impl Store {
     pub fn commit<T>(&self, draft: &mut Draft, key: &Key, permit: impl FnOnce() -> Result<T>) -> Result<Stamp> {
         let (path, failed) = (key.path(), |cause| explain("store", key, cause));
         draft.file().sync_all().map_err(failed)?;
+        let old = self.root.open_with(path, OpenOptions::new().read(true).custom_flags(libc::O_PATH)).ok();
         permit().and_then(|_held| self.replace(draft, path).map_err(failed))?;
         // Its count of links is the file's own metadata.
         draft.file().sync_all().map_err(failed)?;
         // Even a folder that existed may have been made a moment ago, by another PUT.
         folders(path).try_for_each(|folder| self.root.open(folder)?.sync_all()).map_err(failed)?;
+        // If the sweeper is busy, the file is closed here.
+        drop(old.map(|old| self.sweeper.try_send(Some(old.into_std()))));
         Stamp::of(draft.file())
     }
 

@@ -125,15 +125,18 @@ impl Pending<'_> {
         self.outcome.as_ref()
     }
 
+    /// Fails once `timeout` has passed since `start`.
+    pub fn check_time(&self, start: Instant, timeout: Duration) -> Result<()> {
+        let late =
+            || ErrorKind::Timeout.because(format!("{} did not answer within {timeout:?}", self.control.endpoint));
+        (start.elapsed() < timeout).then_some(()).ok_or_else(late)
+    }
+
     /// Waits for the answer, unless `watch` objects.
     pub fn wait(&mut self, timeout: Duration, watch: &dyn Fn() -> Result<()>) -> Result<&Answer> {
         let start = Instant::now();
         while self.poll(SLICE.min(timeout)).is_none() {
-            watch()?;
-            if start.elapsed() >= timeout {
-                let text = format!("{} did not answer within {timeout:?}", self.control.endpoint);
-                return Err(ErrorKind::Timeout.because(text));
-            }
+            watch().and_then(|()| self.check_time(start, timeout))?;
         }
         self.outcome.as_ref().expect("the poll found it").as_ref().map_err(Error::clone)
     }

@@ -21,8 +21,12 @@ use std::{
 
 /// How long to wait for what should be there already: the data after a FINAL, or the FINAL after a failure.
 const GRACE: Duration = Duration::from_secs(2);
-/// Mapping a region takes longer than moving less than this through a grant.
-const MIN_DIRECT: usize = 1 << 20;
+/// Less than this comes sooner through a grant, which needs no mapping and no READY.
+const MIN_DIRECT: usize = 2 << 20;
+/// Beside more than this, READY takes no time to speak of.
+const MAX_EAGER: usize = 16 << 20;
+/// How long the data of an eager GET is waited for before the first look at the answer, which may be a refusal.
+const FIRST_LOOK: Duration = Duration::from_micros(400);
 
 pub struct Exchange<'a> {
     pub shared: &'a Shared,
@@ -54,9 +58,22 @@ impl Exchange<'_> {
         let (mut link, mut request) = (self.link(Exposure::Range)?, protocol.headers());
         link.contact().write(&mut request, false);
         Prepare { op, key: self.key.clone(), offset, size, cookie }.write(&mut request);
+        let is_eager = self.may_be_eager()?;
+        if is_eager {
+            link.landing().write(&mut request);
+        }
+        let allowance = protocol.allowance(settings.timeout, size);
+        let phase = Phase { role: self.role(), cookie, size, allowance, slice: SLICE };
         // Only other servers read the object before they answer.
         let patience = if protocol == Protocol::Hipobj && op == Op::Get { self.patience() } else { settings.timeout };
-        let prepared = control.ask("POST", messages::PREPARE, request, patience, self.watch)?;
+        let mut prepare = control.send("POST", messages::PREPARE, request, patience, self.watch)?;
+        if is_eager && self.is_served(&mut *link, &mut prepare).or_else(|error| link.stop().and(Err(error)))? {
+            self.transfer(phase, &mut *link, &mut prepare)?;
+            let answer = prepare.wait(patience, self.watch);
+            link.stop()?;
+            return self.conclude(answer?.success()?, cookie);
+        }
+        let prepared = prepare.wait(patience, self.watch)?;
         let session = messages::read_session(prepared.success()?).map_err(garbled)?;
 
         let start = || {
@@ -69,7 +86,6 @@ impl Exchange<'_> {
         };
         let (is_direct, mut ready) = { start }().inspect_err(|_: &Error| self.cancel(session))?;
 
-        let phase = Phase { role: self.role(), cookie, size, allowance: protocol.allowance(settings.timeout, size) };
         if let Err(error) = self.transfer(phase, &mut *link, &mut ready) {
             let mut outcome = self.explain(error, &mut ready);
             // Even after an answer: the gateway keeps a session whose receiver was busy.
@@ -126,6 +142,26 @@ impl Exchange<'_> {
             *link = self.link(Exposure::Region)?;
         }
         link.connect(&contact, landing).map(|()| is_direct)
+    }
+
+    /// Whether PREPARE may stand for READY too. It then has no session to cancel and could be replayed, so it lends
+    /// nothing but a grant.
+    fn may_be_eager(&self) -> Result<bool> {
+        let pays = (self.protocol, self.op) == (Protocol::Farside, Op::Get) && self.range.len() <= MAX_EAGER;
+        let Some(server) = pays.then(|| self.shared.roster.dialled()).flatten() else { return Ok(false) };
+        Ok(!(self.may_be_direct()? && server.path().provider == "shm"))
+    }
+
+    /// Whether the server took an eager PREPARE for READY too. One that does not know our engine opens a session.
+    fn is_served(&self, link: &mut dyn Link, prepare: &mut Pending<'_>) -> Result<bool> {
+        let (start, timeout) = (Instant::now(), self.shared.settings.timeout);
+        while link.received(start.elapsed().clamp(FIRST_LOOK, SLICE))?.is_none() {
+            if let Some(answer) = prepare.poll(Duration::ZERO) {
+                return Ok(!answer.as_ref().map_err(Error::clone)?.success()?.has(headers::SESSION));
+            }
+            (self.watch)().and_then(|()| prepare.check_time(start, timeout))?;
+        }
+        Ok(true)
     }
 
     fn may_be_direct(&self) -> Result<bool> {

@@ -75,9 +75,19 @@ impl Roster {
     pub fn reach(&self, contact: &Contact) -> Result<Peer> {
         match contact {
             Contact::Address(address) => self.dial(address),
-            Contact::Caller(id) => self.await_caller(*id),
+            Contact::Caller(id) => self.await_caller(*id, self.patience),
             Contact::Pair { .. } => unreachable!("it was read as farside-object-v1"),
         }
+    }
+
+    /// A client's server, if that is connected.
+    pub fn dialled(&self) -> Option<Peer> {
+        lock(&self.server).as_ref().map(|(_, peer)| peer.clone()).filter(Peer::is_connected)
+    }
+
+    /// Whether a server can [reach](Roster::reach) that client without waiting.
+    pub fn knows(&self, client: &Contact) -> bool {
+        matches!(client, Contact::Caller(id) if self.await_caller(*id, Duration::ZERO).is_ok())
     }
 
     /// As [`Peer::region`].
@@ -106,9 +116,9 @@ impl Roster {
         Ok(peer)
     }
 
-    fn await_caller(&self, id: EngineId) -> Result<Peer> {
+    fn await_caller(&self, id: EngineId, patience: Duration) -> Result<Peer> {
         let mut found = None;
-        let waited = self.joined.wait_timeout_while(lock(&self.callers), self.patience, |callers| {
+        let waited = self.joined.wait_timeout_while(lock(&self.callers), patience, |callers| {
             found = callers.get(&id).and_then(|sessions| sessions.iter().rfind(|peer| peer.is_connected())).cloned();
             found.is_none()
         });

@@ -92,8 +92,10 @@ impl Desk {
         let plain = "this server moves data only by RDMA; use `farside object` or another client of that";
         let answer = match (&**method, &**path) {
             ("POST", _) if request.has_body() => return Err(Invalid.because("a control request has no body")),
-            ("POST", messages::PREPARE) => self.prepare(user, Protocol::read(headers)?, headers)?,
-            ("POST", messages::READY) => self.ready(user, Protocol::read(headers)?, headers, from)?,
+            ("POST", messages::PREPARE) => self.prepare(user, Protocol::read(headers)?, headers, from)?,
+            ("POST", messages::READY) => {
+                self.ready(user, Protocol::read(headers)?, messages::read_session(headers)?, headers, from)?
+            }
             ("POST", messages::CANCEL) => {
                 self.sessions.cancel(Protocol::read(headers).and(messages::read_session(headers))?, user);
                 return Ok(Answer::new(204, Headers::default()));
@@ -122,7 +124,8 @@ impl Desk {
         Ok(answer)
     }
 
-    fn prepare(&self, user: usize, protocol: Protocol, request: &Headers) -> Result<Headers> {
+    /// A GET that names its landing here needs no READY, if the client's engine is connected already.
+    fn prepare(&self, user: usize, protocol: Protocol, request: &Headers, from: &Connection) -> Result<Headers> {
         let (contact, prepare) = (Contact::read(request, protocol, false)?, Prepare::read(request, protocol)?);
         let (role, range) = (role(&prepare), 0..prepare.size as usize);
         let stage =
@@ -153,17 +156,29 @@ impl Desk {
         if role == Role::Target {
             link.expect(&contact)?;
         }
+        let is_known = || self.roster.as_ref().is_some_and(|roster| roster.knows(&contact));
+        let is_eager = role == Role::Writer && Landing::read(request, protocol, true).is_ok() && is_known();
         let mut answer = protocol.headers();
         link.contact().write(&mut answer, true);
         link.landing().write(&mut answer);
         let session = self.sessions.open(user, Work { link, staging, _lease, protocol, prepare, contact })?;
+        if is_eager {
+            return self.ready(user, protocol, session, request, from);
+        }
         messages::write_session(&mut answer, session);
         Ok(answer)
     }
 
     /// The session is gone before the answer is sent, whatever that is.
-    fn ready(&self, user: usize, protocol: Protocol, request: &Headers, from: &Connection) -> Result<Headers> {
-        let (session, cookie) = (messages::read_session(request)?, messages::read_cookie(request)?);
+    fn ready(
+        &self,
+        user: usize,
+        protocol: Protocol,
+        session: u128,
+        request: &Headers,
+        from: &Connection,
+    ) -> Result<Headers> {
+        let cookie = messages::read_cookie(request)?;
         let (running, mut work, landing) = self.sessions.begin((session, user, cookie), |work| {
             if work.protocol != protocol {
                 return Err(Invalid.because("the protocol is not the one that PREPARE had"));
@@ -179,7 +194,8 @@ impl Desk {
             false => running.permit(),
         };
         let watch = || permit().map(drop).and_then(|()| staging.check());
-        let moved = Phase { role: role(prepare), cookie, size, allowance }.run(&mut **link, &mut { watch });
+        let phase = Phase { role: role(prepare), cookie, size, allowance, slice: staging.slice() };
+        let moved = phase.run(&mut **link, &mut || watch().map(|()| staging.write_behind()));
         // From here on the client cannot change what is summed and stored.
         link.stop()?;
         // What the watch objects to is also the cause of any failure on the wire.

@@ -3,18 +3,20 @@
 use super::{Load, mappings::Mappings};
 use crate::{
     Draft, Error, ErrorKind, Result,
-    data::each_piece,
+    data::{SLICE, each_piece},
     mapped::{Mapped, Stamp},
     messages::{Op, Prepare},
     store::Store,
 };
 use farside::Memory;
-use std::{fs::File, io::Write, sync::Arc};
+use std::{fs::File, io::Write, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 /// A GET of more than this is sent from the mapped file. Less is quicker to read.
 const MAX_READ: u64 = 128 << 10;
 /// A PUT of more than this lands in its mapped file, unless a device has to pin it.
 const MAX_BUFFERED: u64 = 1 << 20;
+/// How often the disk is given what has landed.
+const WRITE_BEHIND: Duration = Duration::from_millis(2);
 
 pub struct Staging {
     /// It holds the object's bytes or zeros, never anything older.
@@ -60,6 +62,8 @@ impl Staging {
         let mapped = maps.then(map).transpose()?;
         let memory = match (&mapped, &object) {
             (Some(mapped), _) => mapped.memory(),
+            // The heap's pages are there already, and new ones take longer to get than to fill.
+            (None, Object::New(_)) if !pins => vec![0; len].into(),
             (None, Object::New(_)) => Memory::private(len)?,
             (None, Object::Old(file, stamp)) => stamp.read(file, offset, len)?,
         };
@@ -85,6 +89,24 @@ impl Staging {
                 Err(ErrorKind::Full.because("the server's disk refused a part of the object; make room on it"))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// The file of a PUT that lands straight in it.
+    fn landing_file(&self) -> Option<&File> {
+        if let (Some(_), Object::New(draft)) = (&self.mapped, &self.object) { Some(draft.file()) } else { None }
+    }
+
+    /// How often it wants [`Staging::check`] and [`Staging::write_behind`] while the data moves.
+    pub fn slice(&self) -> Duration {
+        self.landing_file().map_or(SLICE, |_| WRITE_BEHIND)
+    }
+
+    /// Starts sending to the disk what a PUT has brought so far.
+    pub fn write_behind(&self) {
+        if let Some(file) = self.landing_file() {
+            // SAFETY: it takes no memory. It waits for no write, so it leaves any failure for the sync to report.
+            unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
         }
     }
 

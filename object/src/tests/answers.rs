@@ -15,12 +15,13 @@ use std::{
     },
 };
 
-const SIZE: usize = 1 << 20;
+const SIZE: usize = 2 << 20;
 
-/// Gets `b/k` through a proxy that leaves each answer to `reply`, which may ask the server. Returns the outcome, the
-/// region, and the paths that were requested.
+/// Gets `b/k` some `times` through a proxy that leaves each answer to `reply`, which may ask the server. Returns the
+/// outcome, the region, and the paths that were requested.
 fn get_through(
     settings: ClientSettings,
+    times: usize,
     reply: impl Fn(&Request, &dyn Fn() -> Answer) -> Answer + Sync,
 ) -> (Result<()>, Region, Vec<String>) {
     let (bed, listener) = (Bed::new(), TcpListener::bind("127.0.0.1:0").unwrap());
@@ -48,7 +49,11 @@ fn get_through(
         });
         let (engine, client) = bed.client_of(&address.to_string().parse().unwrap(), "shm", settings);
         let region = engine.alloc(SIZE).unwrap();
-        let outcome = client.get_range("b/k", 0, &region, 0..SIZE).map(drop);
+        let get = |_| {
+            region.write(0, &vec![0; SIZE])?;
+            client.get_range("b/k", 0, &region, 0..SIZE).map(drop)
+        };
+        let outcome = (0..times).try_for_each(get);
         is_over.store(true, Relaxed);
         TcpStream::connect(address).map(|_| (outcome, region)).unwrap()
     });
@@ -61,7 +66,7 @@ fn get_with(path: &str, status: u16, changes: &[(&'static str, &str)]) -> Result
         answer if request.path == path => Answer::new(status, changed(answer.headers, changes)),
         answer => answer,
     };
-    let (outcome, region, _) = get_through(ClientSettings::default(), reply);
+    let (outcome, region, _) = get_through(ClientSettings::default(), 1, reply);
     outcome.inspect(|()| assert!(contents(&region) == pattern(SIZE, 1)))
 }
 
@@ -83,8 +88,8 @@ fn final_must_echo_the_protocol_the_cookie_and_the_size() {
 
 #[test]
 fn success_without_data_is_a_failure() {
-    let (outcome, ..) = get_through(ClientSettings::default(), |request, ask| match &*request.path {
-        READY => Answer::new(200, changed(request.headers.clone(), &[(TRANSFERRED, "1048576")])),
+    let (outcome, ..) = get_through(ClientSettings::default(), 1, |request, ask| match &*request.path {
+        READY => Answer::new(200, changed(request.headers.clone(), &[(TRANSFERRED, &SIZE.to_string())])),
         _ => ask(),
     });
     assert_fails(outcome, ErrorKind::Mismatch, "no data moved");
@@ -94,11 +99,32 @@ fn success_without_data_is_a_failure() {
 fn full_or_busy_server_gets_a_new_prepare() {
     let refusals = Mutex::new(vec![(PREPARE, 429), (PREPARE, 503), (READY, 409), (CANCEL, 404)]);
     let settings = ClientSettings { direct: Direct::Never, ..Default::default() };
-    let (outcome, region, paths) = get_through(settings, |request, ask| {
+    let (outcome, region, paths) = get_through(settings, 1, |request, ask| {
         let refusal = refusals.lock().unwrap().extract_if(.., |(path, _)| *path == request.path).next();
         refusal.map_or_else(ask, |(_, status)| Answer::new(status, Headers::default()))
     });
     assert!(outcome.is_ok() && contents(&region) == pattern(SIZE, 1));
     // The gateway keeps a busy session, so it is cancelled.
-    assert_eq!(paths, [PREPARE, PREPARE, PREPARE, READY, CANCEL, PREPARE, READY]);
+    assert_eq!(paths[..6], [PREPARE, PREPARE, PREPARE, READY, CANCEL, PREPARE]);
+}
+
+#[test]
+fn connected_client_needs_no_ready_unless_it_lends_a_whole_region() {
+    for (direct, second) in [(Direct::Never, &[PREPARE][..]), (Direct::WholeRegions, &[PREPARE, READY])] {
+        let (outcome, region, paths) = get_through(ClientSettings { direct, ..Default::default() }, 2, |_, ask| ask());
+        assert!(outcome.is_ok() && contents(&region) == pattern(SIZE, 1));
+        assert_eq!(paths, [&[PREPARE, READY], second].concat());
+    }
+}
+
+#[test]
+fn eager_get_that_is_refused_or_gets_no_data_fails() {
+    for (status, kind, hint) in [(404, ErrorKind::NotFound, "404"), (200, ErrorKind::Mismatch, "no data moved")] {
+        let settings = ClientSettings { direct: Direct::Never, ..Default::default() };
+        let (outcome, ..) = get_through(settings, 2, |request, ask| {
+            let is_eager = request.path == PREPARE && request.headers.has(RECEIPT);
+            if is_eager { Answer::new(status, request.headers.clone()) } else { ask() }
+        });
+        assert_fails(outcome, kind, hint);
+    }
 }

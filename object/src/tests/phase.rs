@@ -60,7 +60,10 @@ const RIGHT: Arrival = Arrival::Write { cookie: COOKIE, len: 16 };
 fn run(role: Role, size: u64, results: Vec<Result<Option<Arrival>>>) -> (Result<()>, Vec<&'static str>) {
     let allowance = if results.is_empty() { Duration::from_millis(30) } else { PATIENCE };
     let mut link = Scripted { results, ..Scripted::default() };
-    (Phase { role, cookie: COOKIE, size, allowance }.run(&mut link, &mut || Ok(())), link.calls)
+    (
+        Phase { role, cookie: COOKIE, size, allowance, slice: crate::data::SLICE }.run(&mut link, &mut || Ok(())),
+        link.calls,
+    )
 }
 
 #[test]

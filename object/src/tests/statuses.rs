@@ -129,6 +129,30 @@ fn session_survives_a_wrong_ready_and_is_used_once() {
 }
 
 #[test]
+fn prepare_that_names_a_landing_is_also_ready_once_the_client_is_connected() {
+    let bed = Bed::new();
+    bed.seed("b/k", &pattern(100, 1));
+    let mut get = Manual::new(&bed, "tcp", Op::Get, 100);
+    let mut eager = get.prepare_headers();
+    get.link.landing().write(&mut eager);
+    get.prepared = bed.post(0, PREPARE, eager.clone()).success().unwrap().clone();
+    assert_eq!(contents(&get.region), [0; 100]);
+    get.link.connect(&get.contact(), get.landing()).unwrap();
+    assert_eq!(get.ready().status, 200);
+
+    get.region.write(0, &[0; 100]).unwrap();
+    let last = bed.post(0, PREPARE, eager.clone());
+    assert_eq!((last.headers.has(SESSION), last.headers.decimal(TRANSFERRED).unwrap()), (false, 100));
+    assert_eq!((contents(&get.region), bed.server.load()), (pattern(100, 1), Load::default()));
+
+    // The same request, once its grant has ended.
+    get.link.stop().unwrap();
+    get.region.write(0, &[0; 100]).unwrap();
+    assert_eq!(outcome(&bed.post(0, PREPARE, eager)), (500, "TransferFailed"));
+    assert_eq!(contents(&get.region), [0; 100]);
+}
+
+#[test]
 fn cancel_is_204_however_often_and_ends_the_session() {
     let bed = Bed::new();
     for is_running in [false, true] {
