@@ -13,6 +13,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_rma.h>
 #include <stddef.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -120,6 +121,8 @@ static void reap(struct lane *lane) {
     struct fi_cq_err_entry error = {0};
     if (count == -FI_EAVAIL && fi_cq_readerr(lane->cq, &error, 0) == 1) OK(-error.err);
     REQUIRE(count > 0 || count == -FI_EAGAIN);
+    /* There may be more threads than cores. */
+    if (count < 0 && (lane_count > 1 || peer_count > 1)) sched_yield();
     for (ssize_t i = 0; i < count; i++)
         entries[i].flags & FI_RECV ? receive(lane, entries[i].op_context) : land(lane, entries[i].op_context);
 }

@@ -6,6 +6,7 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -26,8 +27,10 @@ static uint64_t region_bytes, notified;
 static int sleeps;
 
 static void step(struct lane *lane) {
-    if (!ucp_worker_progress(lane->worker) && sleeps && ucp_worker_arm(lane->worker) == UCS_OK)
-        poll(&(struct pollfd){lane->fd, POLLIN, 0}, 1, 5);
+    if (ucp_worker_progress(lane->worker)) return;
+    if (sleeps && ucp_worker_arm(lane->worker) == UCS_OK) poll(&(struct pollfd){lane->fd, POLLIN, 0}, 1, 5);
+    /* There may be more threads than cores. */
+    else if (lane_count > 1 || peer_count > 1) sched_yield();
 }
 
 /* Counts a request until its callback. Returns whether it is still under way. */

@@ -79,6 +79,8 @@ fn others(transport: Transport, installed: &Installed) -> Vec<Contender> {
     let newest = |contender: Contender| contender.env("LD_LIBRARY_PATH", installed.native.join("lib"));
     let nixl = |transports| python(installed, "nixl", Role::Peer, "nixl").polling().env("UCX_TLS", transports);
     let limit = |mode| Contender { max_lanes: 1, max_peers: 1, ..c("limit", Role::Limit, "limits").args([mode]) };
+    // These make system calls for each entry, so a million take them ten seconds or more.
+    let by_entry = |contender| Contender { max_entries: 50_000, ..contender };
     match transport {
         Transport::Alloc => {
             // Its target sleeps, and its second thread takes that core.
@@ -91,10 +93,10 @@ fn others(transport: Transport, installed: &Installed) -> Vec<Contender> {
             nixl("posix,self"),
         ],
         Transport::Tcp => vec![
-            ucx("ucx", "tcp"),
+            by_entry(ucx("ucx", "tcp")),
             newest(libfabric("tcp", "ordered")),
-            nixl("tcp"),
-            python(installed, "mooncake", Role::Peer, "mooncake"),
+            by_entry(nixl("tcp")),
+            by_entry(python(installed, "mooncake", Role::Peer, "mooncake")),
             Contender { reads: false, both_ways: false, ..limit("tcp") },
         ],
         Transport::Ofi => vec![newest(libfabric("tcp", "ordered"))],

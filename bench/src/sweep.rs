@@ -22,8 +22,8 @@ use trials::{Group, Trial};
 
 pub const SUITES: &[&str] = &["kv", "cpu", "sizes", "shapes", "messages", "load", "setup", "scaling"];
 pub const PATHS: &[&str] = &["alloc", "user", "tcp", "veth", "veth-default", "ofi", "verbs"];
-/// Farside's other interfaces differ from Rust in nothing that the other paths would show.
-const VARIANT_PATHS: &[&str] = &["alloc", "user", "tcp"];
+/// The other paths show nothing more of Farside's other interfaces, or of Mooncake, which is far behind on loopback.
+const FULL_PATHS: &[&str] = &["alloc", "user", "tcp"];
 
 type Sink<'a> = &'a mut dyn FnMut(Cell) -> Result<()>;
 
@@ -34,8 +34,10 @@ pub fn run(options: &Options, tools: &Tools, sink: Sink<'_>) -> Result<()> {
     for &path in PATHS.iter().filter(|path| options.wants_path(path)) {
         let network = Network::new(path)?;
         let mut contenders = contenders::on(network.transport, tools);
-        contenders
-            .retain(|one| options.wants_who(&one.who) && (one.role != Role::Variant || VARIANT_PATHS.contains(&path)));
+        contenders.retain(|one| {
+            options.wants_who(&one.who)
+                && (FULL_PATHS.contains(&path) || (one.role != Role::Variant && one.who != "mooncake"))
+        });
         let arena = Arena { options, path, network, contenders };
         for group in trials::all(options.seed, options.region as u64) {
             arena.hold(&group, sink)?;
