@@ -49,7 +49,7 @@ enum bench_patience {
 enum bench_flags {
     /* The library merges neighbouring entries. For the others the harness does, off the clock. */
     BENCH_MERGES = 1,
-    /* When finish returns, the peer's library has the notifications. For the others the clock runs until progress in
+    /* When finish returns, the notifications are in the peer's memory. For the others the clock runs until progress in
      * the peer has counted them. */
     BENCH_CONFIRMS = 2,
 };

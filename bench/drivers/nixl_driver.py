@@ -11,18 +11,22 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-from harness import SERVE, Batch, Driver, Numbers, numbers, serve
+from harness import CONFIRMS, SERVE, Batch, Driver, Numbers, numbers, serve
 
 SIOCGIFADDR = 0x8915
 # A call from the harness costs about as much as a poll.
 POLLS = range(16)
 CARD = struct.Struct("2Q")
+USES_TCP = "tcp" in os.environ.get("UCX_TLS", "")
 
 
 class Nixl(Driver):
+    # On one host, a notification that has completed is in the peer's queue.
+    flags = 0 if USES_TCP else CONFIRMS
+
     def open(self, host: str, lanes: int, rank: int) -> str:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-        if "tcp" in os.environ.get("UCX_TLS", ""):
+        if USES_TCP:
             os.environ["UCX_NET_DEVICES"] = interface(host)
         import nixl_cu12 as nixl
 

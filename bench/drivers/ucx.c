@@ -66,6 +66,8 @@ static ucs_status_t arrived(void *arg, const void *header, size_t header_size, v
     return UCS_OK;
 }
 
+static int uses_tcp(void) { return getenv("UCX_TLS") && strstr(getenv("UCX_TLS"), "tcp"); }
+
 /* Keeps UCX to the interface that has `host`. */
 static void choose_interface(const char *host) {
     struct ifaddrs *all;
@@ -78,7 +80,7 @@ static void choose_interface(const char *host) {
 
 static const char *open_library(const struct bench_setup *setup) {
     lane_count = setup->lanes, peer_count = setup->peers;
-    if (getenv("UCX_TLS") && strstr(getenv("UCX_TLS"), "tcp")) choose_interface(setup->host);
+    if (uses_tcp()) choose_interface(setup->host);
     REQUIRE(!ucp_init(&(ucp_params_t){
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
         .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_AMO64 | (sleeps ? UCP_FEATURE_WAKEUP : 0),
@@ -185,5 +187,7 @@ static uint64_t progress(uint64_t patience) {
 int main(int argc, char **argv) {
     sleeps = argc == 2 && !strcmp(argv[1], "sleep");
     REQUIRE(argc == 1 + sleeps);
-    bench_serve(&(struct bench_driver){0, open_library, enroll, write_card, connect_to, prepare, start, finish, fetch_add, progress});
+    /* On one host, a message that has completed is in the peer's queue. */
+    uint64_t flags = uses_tcp() ? 0 : BENCH_CONFIRMS;
+    bench_serve(&(struct bench_driver){flags, open_library, enroll, write_card, connect_to, prepare, start, finish, fetch_add, progress});
 }

@@ -51,11 +51,10 @@ pub fn on(transport: Transport, tools: &Tools) -> Vec<Contender> {
     };
     let rust = |who, role| Contender::threaded(who, role, &tools.bench).args(["side", provider]);
     let mut all = vec![rust("farside", Role::Farside)];
-    all.extend(match transport {
-        Transport::Alloc => Some(rust("farside, one thread", Role::Variant).args(["one-thread"])),
-        Transport::User | Transport::Tcp => Some(rust("farside, grants", Role::Variant).args(["grants"])),
-        Transport::Ofi | Transport::Verbs => None,
-    });
+    if transport == Transport::Alloc {
+        all.push(rust("farside, one thread", Role::Variant).args(["one-thread"]));
+    }
+    all.push(rust("farside, grants", Role::Variant).args(["grants"]));
     if let Some(installed) = &tools.installed {
         match transport {
             Transport::Ofi => all[0].env.push(("LD_LIBRARY_PATH".into(), installed.native.join("lib").into())),
@@ -73,11 +72,13 @@ pub fn on(transport: Transport, tools: &Tools) -> Vec<Contender> {
 /// The peers and the limit. Where no configuration of a peer is best in every cell, it has several.
 fn others(transport: Transport, installed: &Installed) -> Vec<Contender> {
     let c = |who, role, name| Contender::threaded(who, role, installed.driver(name)).polling();
-    let ucx = |who, transports| c(who, Role::Peer, "ucx").env("UCX_TLS", transports);
+    // The default of 8 KiB slows large blocks through shared memory.
+    let tuned = |contender: Contender, transports| contender.env("UCX_TLS", transports).env("UCX_MM_SEG_SIZE", "32k");
+    let ucx = |who, transports| tuned(c(who, Role::Peer, "ucx"), transports);
     let asleep = |transports| Contender { sleeps: true, ..ucx("ucx, sleeping", transports).args(["sleep"]) };
     let libfabric = |provider, order| c("libfabric", Role::Peer, "libfabric").args([provider, "4", order]);
     let newest = |contender: Contender| contender.env("LD_LIBRARY_PATH", installed.native.join("lib"));
-    let nixl = |transports| python(installed, "nixl", Role::Peer, "nixl").polling().env("UCX_TLS", transports);
+    let nixl = |transports| tuned(python(installed, "nixl", Role::Peer, "nixl").polling(), transports);
     let limit = |mode| Contender { max_lanes: 1, max_peers: 1, ..c("limit", Role::Limit, "limits").args([mode]) };
     // These make system calls for each entry, so a million take them ten seconds or more.
     let by_entry = |contender| Contender { max_entries: 50_000, ..contender };
