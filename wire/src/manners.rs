@@ -5,7 +5,7 @@
 //! thread learns from how long its offers take.
 
 use farside_verbs_core::{Error, Result};
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{SecureComputingMode, sched_getaffinity, sched_getcpu, sched_setaffinity, secure_computing_mode};
 use std::{
     cell::RefCell,
     hint,
@@ -125,6 +125,10 @@ impl Manners {
 /// The kernel often wakes a thread on its waker's core, and can leave the two there for many milliseconds while another
 /// core idles. In a guest it does so whenever that core is halted.
 fn move_on() {
+    // A filter may kill the process for setting an affinity, as systemd's `SystemCallFilter=~@resources` does.
+    if secure_computing_mode() != Ok(SecureComputingMode::Disabled) {
+        return;
+    }
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;
     others.unset(sched_getcpu());
