@@ -30,7 +30,7 @@ pub struct Options {
     #[arg(long, value_name = "TIME", default_value = "25ms", value_parser = parse_duration)]
     pub turn: Duration,
     /// The memory that batches are spread over, on each side
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = region)]
     pub region: usize,
     /// Install and time no other library
     #[arg(long)]
@@ -80,4 +80,10 @@ fn passes(filter: &[String], matches: impl Fn(&str) -> bool) -> bool {
 fn plain(text: &str) -> Result<String> {
     ensure!(!text.trim().is_empty(), "it is empty");
     Ok(text.trim().to_lowercase())
+}
+
+fn region(text: &str) -> Result<usize> {
+    let bytes = parse_size(text)?;
+    ensure!(bytes >= 1 << 20, "it must be at least 1MiB");
+    Ok(bytes)
 }

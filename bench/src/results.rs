@@ -126,7 +126,7 @@ impl Entry {
     /// Why it fails the run: Farside gave no figure, or somebody gave a wrong result.
     pub fn failure(&self) -> Option<&str> {
         let why = self.absent.as_deref().filter(|why| !why.starts_with(SKIPPED))?;
-        (self.role == Role::Farside || why.contains("wrong")).then_some(why)
+        (matches!(self.role, Role::Farside | Role::Variant) || why.contains("wrong")).then_some(why)
     }
 
     pub fn median(&self) -> Option<f64> {

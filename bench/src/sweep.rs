@@ -12,7 +12,7 @@ use crate::{
     results::{Batch, Cell, Entry, Role, Unit},
     tools::Tools,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cores::Cores;
 use crew::Crew;
 use farside_harness::orders::{Load, Method, Report, Turn};
@@ -30,21 +30,36 @@ type Sink<'a> = &'a mut dyn FnMut(Cell) -> Result<()>;
 /// A cell that a trial gives: its suite, name and unit, and its figure in a report.
 type Reading = (&'static str, String, Unit, fn(&Report) -> f64);
 
+/// A path that cannot be set up fails the run, but only after the others.
 pub fn run(options: &Options, tools: &Tools, sink: Sink<'_>) -> Result<()> {
-    for &path in PATHS.iter().filter(|path| options.wants_path(path)) {
-        let network = Network::new(path)?;
-        let mut contenders = contenders::on(network.transport, tools);
-        contenders.retain(|one| {
-            options.wants_who(&one.who)
-                && (FULL_PATHS.contains(&path) || (one.role != Role::Variant && one.who != "mooncake"))
-        });
-        let arena = Arena { options, path, network, contenders };
-        for group in trials::all(options.seed, options.region as u64) {
-            arena.hold(&group, sink)?;
-        }
-        setup::run(&arena, sink)?;
-    }
+    let paths = PATHS.iter().filter(|path| options.wants_path(path));
+    let failed = paths.filter_map(|path| Some(format!("{path}: {:#}", run_on(path, options, tools, sink).err()?)));
+    let failed = Vec::from_iter(failed);
+    ensure!(failed.is_empty(), "{}", failed.join("\n"));
     Ok(())
+}
+
+fn run_on(path: &'static str, options: &Options, tools: &Tools, sink: Sink<'_>) -> Result<()> {
+    let network = Network::new(path)?;
+    let mut contenders = contenders::on(network.transport, tools);
+    let is_extra = |one: &Contender| one.role == Role::Variant || one.who == "mooncake";
+    contenders.retain(|one| options.wants_who(&one.who) && (FULL_PATHS.contains(&path) || !is_extra(one)));
+    if contenders.is_empty() {
+        return Ok(());
+    }
+    // The group with the most targets has a little more than two regions for each contender.
+    let (needed, spare) = ((2 * contenders.len() + 1).saturating_mul(options.region), farside_cli::spare_memory());
+    ensure!(
+        needed <= spare,
+        "its contenders need {} MiB together, and {} MiB is free; use a smaller --region",
+        needed >> 20,
+        spare >> 20
+    );
+    let arena = Arena { options, path, network, contenders };
+    for group in trials::all(options.seed, options.region as u64) {
+        arena.hold(&group, sink)?;
+    }
+    setup::run(&arena, sink)
 }
 
 /// One path, and who is timed on it.
@@ -80,6 +95,9 @@ impl Arena<'_> {
                 continue;
             }
             let mut seats: Vec<_> = seats.iter_mut().filter(|seat| seat.contender.attempts(&trial.load)).collect();
+            if seats.is_empty() {
+                continue;
+            }
             for seat in &mut seats {
                 seat.reports = Ok(Vec::new());
                 seat.attempt(|seat| seat.prepare(self, group, &trial.load, seed));
@@ -110,10 +128,13 @@ impl Arena<'_> {
     }
 
     fn rounds(&self, seats: &mut [&mut Seat<'_>], load: &Load, seed: u64) {
-        // A percentile needs more than a few notifications, and a crowd needs several time slices.
-        let long =
-            matches!(load.method, Method::Latency(idle) if !idle.is_zero()) || load.lanes > 1 || load.targets > 1;
-        let duration = self.options.turn * if long { 4 } else { 1 };
+        // A percentile needs about a hundred notifications, and a crowd needs several time slices.
+        let turns = match load.method {
+            Method::Latency(idle) if !idle.is_zero() => 8,
+            _ if load.lanes > 1 || load.targets > 1 => 4,
+            _ => 1,
+        };
+        let duration = self.options.turn * turns;
         for round in 0..self.options.rounds {
             let first = |seat: &Seat<'_>| Some(seat.reports.as_ref().ok()?.first()?.mean);
             let peers = seats.iter().filter(|seat| seat.contender.role == Role::Peer);
@@ -143,7 +164,9 @@ impl Trial {
         let (suite, name) = (self.suite, &self.name);
         let mut all: Vec<Reading> = match self.load.method {
             Method::Cold | Method::Hot | Method::FetchAdd => vec![(suite, name.clone(), Unit::Micros, |one| one.mean)],
-            Method::Latency(_) | Method::Beside | Method::Behind => vec![
+            // It has one notification in a step.
+            Method::Behind => vec![(suite, name.clone(), Unit::Micros, |one| one.median)],
+            Method::Latency(_) | Method::Beside => vec![
                 (suite, format!("{name}, median"), Unit::Micros, |one| one.median),
                 (suite, format!("{name}, 99th percentile"), Unit::Micros, |one| one.p99),
             ],

@@ -14,6 +14,7 @@ mod workload;
 use anyhow::{Result, ensure};
 use farside::Launcher;
 use link::{Link, SecondProcess};
+pub use machine::spare_memory;
 pub use options::Options;
 use options::Suite;
 use report::Report;

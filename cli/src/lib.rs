@@ -6,6 +6,7 @@ mod info;
 mod object;
 pub mod units;
 
+pub use bench::spare_memory;
 use clap::Parser;
 use std::{
     ffi::OsString,

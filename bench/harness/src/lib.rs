@@ -11,13 +11,20 @@ mod turn;
 
 pub use board::Board;
 
+/// The exit status of a process whose library gave a wrong result.
+pub const WRONG: i32 = 3;
+
 /// Obeys the benchmark, which is at the other end of standard input, until that ends. Then exits.
 ///
 /// # Safety
 /// `driver` does what `driver.h` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bench_serve(driver: &driver::Driver) -> ! {
-    let failure = side::obey(driver).err();
-    failure.iter().for_each(|error| eprintln!("error: {error:#}"));
-    std::process::exit(failure.is_some().into())
+    std::process::exit(side::obey(driver).map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            if error.is::<turn::Wrong>() { WRONG } else { 1 }
+        },
+        |()| 0,
+    ))
 }

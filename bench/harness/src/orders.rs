@@ -149,8 +149,9 @@ impl Line {
     }
 
     /// The next message, or `None` if the other end has gone.
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let line = (&mut self.0).lines().next().transpose().context("no answer came")?;
+    pub fn receive<T: DeserializeOwned>(&mut self, timeout: Option<Duration>) -> Result<Option<T>> {
+        self.0.get_ref().set_read_timeout(timeout)?;
+        let line = (&mut self.0).lines().next().transpose().ok().context("no answer came")?;
         Ok(line.map(|line| serde_json::from_str(&line)).transpose()?)
     }
 }

@@ -27,11 +27,15 @@ pub struct Side<'a> {
 }
 
 pub fn obey(driver: &Driver) -> Result<()> {
+    // A library that hangs would otherwise spin for ever.
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let mut line = Line::new(io::stdin().as_fd().try_clone_to_owned()?.into());
-    let Some(Order::Open(opening)) = line.receive()? else { bail!("this is a driver; `cargo xtask bench` runs it") };
+    let Some(Order::Open(opening)) = line.receive(None)? else {
+        bail!("this is a driver; `cargo xtask bench` runs it")
+    };
     let (side, opened) = Side::open(driver, opening)?;
     line.send(&opened)?;
-    while let Some(order) = line.receive()? {
+    while let Some(order) = line.receive(None)? {
         match order {
             Order::Open(_) => bail!("it is open already"),
             Order::Connect(cards) => {

@@ -22,6 +22,10 @@ const GROUP: (u64, u64) = (256, 64 << 10);
 /// Between notifications that are sent beside a transfer.
 const PAUSE: Duration = Duration::from_micros(700);
 
+#[derive(Debug, thiserror::Error)]
+#[error("a {0} was lost or repeated")]
+pub struct Wrong(&'static str);
+
 /// What one lane did.
 #[derive(Default)]
 struct Tally {
@@ -58,7 +62,7 @@ impl Side<'_> {
             }
         });
         let ours = self.board.rank(self.rank);
-        ensure!(ours.heard[0].load(SeqCst) == ours.sent.load(SeqCst), "the count of notifications is wrong");
+        ensure!(ours.heard[0].load(SeqCst) == ours.sent.load(SeqCst), Wrong("notification"));
         Ok(Report { cpu: (time(ProcessCPUTime) - cpu).saturating_sub(drawing), ..report })
     }
 
@@ -200,7 +204,7 @@ impl Side<'_> {
             (0..GROUP.0).for_each(|_| last = fetch_add(0, 0));
             (GROUP.0, since.elapsed())
         });
-        ensure!(last == first.wrapping_add(tally.steps), "verification failed: a fetch-add was lost or repeated");
+        ensure!(last == first.wrapping_add(tally.steps), Wrong("fetch-add"));
         Ok(tally)
     }
 

@@ -4,7 +4,7 @@ use super::{cores::Cores, network::Network};
 use crate::contenders::Contender;
 use anyhow::{Context, Result, bail};
 use farside_harness::{
-    Board,
+    Board, WRONG,
     orders::{Line, Load, Opened, Opening, Order, Report, Stage, Turn},
 };
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-/// For any one answer. A contender that takes longer is taken to hang.
+/// For any one answer, beyond the length of a turn. A contender that takes longer is taken to hang.
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Crew {
@@ -39,7 +39,6 @@ impl Crew {
         let pinned = contender.pinned && stage.lanes == 1 && stage.targets == 1;
         let start = |rank: usize| {
             let (ours, theirs) = UnixStream::pair()?;
-            ours.set_read_timeout(Some(PATIENCE))?;
             let words = [network.entrance(rank), contender.command.clone()].concat();
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]).envs(contender.env.clone()).stdin(OwnedFd::from(theirs)).stdout(io::stderr());
@@ -51,13 +50,13 @@ impl Crew {
             Ok(process)
         };
         let mut processes = (0..=stage.targets).map(start).collect::<Result<Vec<_>>>()?;
-        let mut opened: Vec<Opened> = answers(&mut processes)?;
+        let mut opened: Vec<Opened> = answers(&mut processes, PATIENCE)?;
         board.expect(processes.len());
         for (rank, process) in processes.iter_mut().enumerate() {
             let others = if rank == 0 { &opened[1..] } else { &opened[..1] };
             process.line.send(&Order::Connect(others.iter().map(|other| other.card.clone()).collect()))?;
         }
-        let connect = answers(&mut processes)?[0];
+        let connect = answers(&mut processes, PATIENCE)?[0];
         Ok(Self { processes, board, opened: opened.swap_remove(0), connect })
     }
 
@@ -69,7 +68,7 @@ impl Crew {
             for (rank, process) in self.processes.iter_mut().enumerate() {
                 process.line.send(&Order::Touch(rank < workers))?;
             }
-            answers::<()>(&mut self.processes)?;
+            answers::<()>(&mut self.processes, PATIENCE)?;
         }
         Ok(self)
     }
@@ -101,14 +100,17 @@ impl Crew {
     fn ask<T: DeserializeOwned>(&mut self, load: &Load, order: &Order) -> Result<Vec<T>> {
         let processes = &mut self.processes[..=load.targets];
         processes.iter_mut().rev().try_for_each(|process| process.line.send(order))?;
-        answers(processes)
+        answers(processes, PATIENCE + if let Order::Turn(turn) = order { turn.duration } else { Duration::ZERO })
     }
 }
 
-fn answers<T: DeserializeOwned>(processes: &mut [Process]) -> Result<Vec<T>> {
-    let answer = |process: &mut Process| match process.line.receive()? {
+fn answers<T: DeserializeOwned>(processes: &mut [Process], patience: Duration) -> Result<Vec<T>> {
+    let answer = |process: &mut Process| match process.line.receive(Some(patience))? {
         Some(answer) => Ok(answer),
-        None => bail!("it ended with {}", process.child.wait()?),
+        None => match process.child.wait()? {
+            status if status.code() == Some(WRONG) => bail!("a result was wrong"),
+            status => bail!("it ended with {status}"),
+        },
     };
     processes.iter_mut().map(answer).collect()
 }

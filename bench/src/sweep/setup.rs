@@ -19,11 +19,10 @@ const MANY: usize = 30;
 type Heading<'a> = (&'a str, &'a str, Unit);
 
 pub fn run(arena: &Arena<'_>, sink: Sink<'_>) -> Result<()> {
-    let region = (arena.options.region as u64).min(64 << 20);
     let enroll = if arena.path == "alloc" { "allocate and touch 64 MiB" } else { "register 64 MiB" };
     let one = ["start the library", enroll, "connect, and notify once"].map(|name| ("setup", name, Unit::Micros));
     measure(arena, sink, one, 1, |contender| {
-        let (crew, connect) = greeted(arena, contender, region, 1)?;
+        let (crew, connect) = greeted(arena, contender, 64 << 20, 1)?;
         Ok([micros(crew.opened.open), micros(crew.opened.enroll), connect])
     })?;
 

@@ -41,13 +41,15 @@ pub fn describe(shape: &Shape) -> String {
     format!("{} x {}{largest}{runs}", shape.count, size(shape.size))
 }
 
+/// A trial that needs more than the region is left out.
 pub fn all(seed: u64, region: u64) -> Vec<Group> {
     let mut list = List { rng: Rng::with_seed(seed), trials: Vec::new() };
     let main = Stage { region, lanes: 1, targets: 1, huge_pages: true };
     let quarter = Stage { region: region / 4, ..main };
-    let mut group = |stage, busy, variants, fill: &[fn(&mut List)]| {
+    let mut group = |stage: Stage, busy, variants, fill: &[fn(&mut List)]| {
         fill.iter().for_each(|fill| fill(&mut list));
-        let trials = list.trials.drain(..).filter_map(|trial| trial.fitted(&stage)).collect();
+        let fits = |trial: &Trial| trial.load.shape.span() <= stage.region / trial.load.windows();
+        let trials = list.trials.drain(..).filter(fits).collect();
         Group { stage, busy, variants, trials }
     };
     vec![
@@ -57,17 +59,6 @@ pub fn all(seed: u64, region: u64) -> Vec<Group> {
         group(Stage { targets: 32, region: region / 16, ..main }, false, false, &[List::peers]),
         group(quarter, true, false, &[List::busy]),
     ]
-}
-
-impl Trial {
-    /// A trial that needs more than the region is left out, but for a single block, which shrinks.
-    fn fitted(mut self, stage: &Stage) -> Option<Self> {
-        let (room, shape) = (stage.region / self.load.windows(), &mut self.load.shape);
-        if matches!(self.load.method, Method::Beside | Method::Behind) {
-            shape.size = shape.size.min(room);
-        }
-        (shape.span() <= room).then_some(self)
-    }
 }
 
 struct List {
@@ -166,7 +157,7 @@ impl List {
         self.both("messages", "8 B", word);
         self.both("messages", "8 B, 64 at once", Load { flight: 64, ..word });
         self.add("messages", "fetch-add", Load { method: Method::FetchAdd, ..word });
-        for (name, idle) in [("warm", Duration::ZERO), ("after idling", Duration::from_millis(3))] {
+        for (name, idle) in [("warm", Duration::ZERO), ("after idling", Duration::from_micros(1500))] {
             self.add("messages", format!("notification, {name}"), Load { method: Method::Latency(idle), ..bare });
         }
     }

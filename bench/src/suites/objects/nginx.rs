@@ -49,7 +49,10 @@ impl Nginx {
         );
         fs::write(folder.join("nginx.conf"), settings)?;
         let program = root(installed).join(PROGRAM);
-        let server = Command::new(&program).args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder).spawn();
+        let server = (Command::new("setpriv").args(["--pdeathsig", "KILL"]).arg(&program))
+            .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+            .arg(folder)
+            .spawn();
         let server = Running(server.with_context(|| format!("cannot run {program:?}"))?);
         let connect = |_| TcpStream::connect(address).inspect_err(|_| thread::sleep(Duration::from_millis(50))).ok();
         let stream = (0..100).find_map(connect).context("nginx does not listen")?;
