@@ -17,7 +17,7 @@ fn files_go_there_and_back() -> Outcome {
 
 fn files_go_over_libfabric() -> Outcome {
     farside::Engine::builder().providers(["ofi:tcp"]).open().or(Err("this build or machine has no libfabric"))?;
-    there_and_back(&["--provider", "ofi:tcp"], &[("ofi:tcp", 3 << 20)])
+    there_and_back(&["--provider", "ofi:tcp"], &[("ofi:tcp", (33 << 20) + 1)])
 }
 
 fn there_and_back(options: &[&str], cases: &[(&str, usize)]) -> Outcome {
