@@ -11,7 +11,7 @@ use std::{
     ffi::c_void,
     sync::{
         LazyLock,
-        atomic::{AtomicU32, AtomicU64, Ordering},
+        atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering},
     },
 };
 
@@ -97,6 +97,7 @@ pub unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
         match len {
             8 if to.cast::<AtomicU64>().is_aligned() => word!(AtomicU64, u64),
             4 if to.cast::<AtomicU32>().is_aligned() => word!(AtomicU32, u32),
+            2 if to.cast::<AtomicU16>().is_aligned() => word!(AtomicU16, u16),
             _ => opaque(from, to, len),
         }
     }
