@@ -180,6 +180,10 @@ impl Transfers {
             (Direction::Read, first) => (local.regions()[0].memory().address() as u64, first.local as u64),
         });
         let mut copy = Copy { direction, local, remote, pair, cursor, bytes, planned: 0, cold, touched: false, marks };
+        if let (Direction::Write, [first, ..]) = (direction, &batch.entries.list[..]) {
+            // It arrives while the transfer is set up.
+            farside_verbs_core::copy::prefetch(copy.local.regions()[0].memory().as_ptr().wrapping_add(first.local));
+        }
         let result = copy.try_inline(peer, &batch.entries.list);
         if result.is_err() || (copy.is_posted() && notify == Notify::None) {
             self.spares.put(batch);

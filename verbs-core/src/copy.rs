@@ -210,8 +210,9 @@ unsafe fn stream_block(
     0
 }
 
+/// Starts to fetch the line at an address, which need not be valid.
 #[inline]
-fn prefetch(_address: *const u8) {
+pub fn prefetch(_address: *const u8) {
     // SAFETY: a prefetch never faults, whatever the address.
     #[cfg(target_arch = "x86_64")]
     unsafe {

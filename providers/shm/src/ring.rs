@@ -138,6 +138,8 @@ unsafe impl Stream for Rings {
     #[inline]
     fn incoming(&mut self, want: usize) -> io::Result<Span> {
         if self.rx.theirs - self.rx.ours < want as u64 {
+            // The count and the bytes then cross from the writer's cache together, and not one after the other.
+            copy::prefetch(self.span(&self.rx, 0, 0).start);
             let written = self.header(&self.rx).written.follow();
             if written.wrapping_sub(self.rx.ours) > CAPACITY as u64 {
                 return Err(malformed("an impossible ring position"));
