@@ -46,7 +46,7 @@ void shared_word(void) {
 
 /* A flag that is lowered as soon as it is seen stays down, although its neighbours were put along with it. */
 void flags(void) {
-    enum { FLAGS = 2048, ROUNDS = 100 };
+    enum { FLAGS = 1500, ROUNDS = 200 };
     static long words[FLAGS + 4];
     const long up = 1;
     for (int round = 0; round < ROUNDS && pes > 1; round++) {
