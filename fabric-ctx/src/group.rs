@@ -351,5 +351,5 @@ pub(crate) fn remote_key<'r>(peer: &Peer, rail: Rail, caps: &Caps, remote: &'r R
 /// The longest write that a send is chained to. Over a byte stream, the round trip that this saves is worth more than
 /// sending without a copy up to a much greater length.
 pub(crate) fn longest_chained(caps: &Caps) -> usize {
-    if caps.addressing == Addressing::Software && !caps.immediates { 4 * MAX_CHAINED } else { MAX_CHAINED }
+    if caps.addressing == Addressing::Software && !caps.immediates { 8 * MAX_CHAINED } else { MAX_CHAINED }
 }
