@@ -72,8 +72,11 @@ pub fn on(transport: Transport, tools: &Tools) -> Vec<Contender> {
 /// The peers and the limit. Where no configuration of a peer is best in every cell, it has several.
 fn others(transport: Transport, installed: &Installed) -> Vec<Contender> {
     let c = |who, role, name| Contender::threaded(who, role, installed.driver(name)).polling();
-    // The default of 8 KiB slows large blocks through shared memory.
-    let tuned = |contender: Contender, transports| contender.env("UCX_TLS", transports).env("UCX_MM_SEG_SIZE", "32k");
+    let tuned = |contender: Contender, transports| match contender.env("UCX_TLS", transports) {
+        contender if transport == Transport::Tcp => contender,
+        // The default of 8 KiB slows large blocks through shared memory.
+        contender => contender.env("UCX_MM_SEG_SIZE", "32k"),
+    };
     let ucx = |who, transports| tuned(c(who, Role::Peer, "ucx"), transports);
     let asleep = |transports| Contender { sleeps: true, ..ucx("ucx, sleeping", transports).args(["sleep"]) };
     let libfabric = |provider, order| c("libfabric", Role::Peer, "libfabric").args([provider, "4", order]);
