@@ -34,6 +34,8 @@ const HELD: usize = 512;
 /// The most bytes that are left in the kernel after being read. They hold fewer messages than a sender may have
 /// unacknowledged on a fresh connection, which is ten.
 const PEEKED: usize = 200;
+/// The most bytes in one system call. A notification may wait for one at each end; half of this costs streams 6%.
+const CALL: usize = 1 << 20;
 /// The kernel's `UIO_MAXIOV`.
 const MAX_SPANS: usize = 1024;
 
@@ -234,7 +236,7 @@ unsafe impl Stream for Socket {
             return Ok(0);
         }
         // SAFETY: the caller's promise.
-        unsafe { self.send_in_place(first(spans), lend) }.inspect(|len| spans.advance(*len))
+        unsafe { self.send_in_place(first(spans, &mut None), lend) }.inspect(|len| spans.advance(*len))
     }
 
     unsafe fn receive(&mut self, spans: &mut Spans, destination: Destination) -> io::Result<usize> {
@@ -242,7 +244,8 @@ unsafe impl Stream for Socket {
             self.packed = !spans.average_at_least(DIRECT_BLOCK);
             if is_direct(spans) {
                 self.discard_peeked()?;
-                let first = first(spans);
+                let mut part = None;
+                let first = first(spans, &mut part);
                 // SAFETY: a span is laid out as an iovec, and the caller vouches for them.
                 let result =
                     checked(unsafe { libc::readv(self.fd.as_raw_fd(), first.as_ptr().cast(), first.len() as _) });
@@ -288,8 +291,13 @@ fn is_direct(spans: &Spans) -> bool {
     spans.left() >= DIRECT_PAYLOAD && spans.average_at_least(DIRECT_BLOCK)
 }
 
-fn first(spans: &Spans) -> &[Span] {
-    &spans.rest()[..spans.rest().len().min(MAX_SPANS)]
+/// As many of `spans` as one system call takes. If that is part of the first, it is put in `part`.
+fn first<'a>(spans: &'a Spans, part: &'a mut Option<Span>) -> &'a [Span] {
+    let (rest, mut bytes) = (spans.rest(), 0);
+    match rest.iter().take(MAX_SPANS).take_while(|span| (bytes += span.len, bytes <= CALL).1).count() {
+        0 => std::slice::from_ref(part.insert(Span { len: CALL, ..rest[0] })),
+        count => &rest[..count],
+    }
 }
 
 /// The result of a libc call that returns a length.
