@@ -5,6 +5,7 @@
 //! - The data side: [`stream`] carries work over any byte stream, and serves it from [`Exports`], the software target.
 
 mod address;
+mod burst;
 mod channel;
 mod credit;
 mod dial;
@@ -24,6 +25,7 @@ mod tally;
 mod ways;
 
 pub use address::Address;
+pub use burst::Burst;
 pub use channel::Channel;
 pub use credit::Credit;
 pub use dial::connect_tcp;
@@ -43,7 +45,7 @@ use farside_verbs_core::{Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// The format of addresses, descriptors and everything on a wire. Engines of different formats refuse each other.
-pub const FORMAT_VERSION: u8 = 2;
+pub const FORMAT_VERSION: u8 = 3;
 
 /// Bytes that nobody can guess.
 pub fn random<const N: usize>() -> Result<[u8; N]> {

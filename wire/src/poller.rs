@@ -13,10 +13,24 @@ use std::{
 pub enum Readiness {
     /// Reported for as long as it is readable.
     Readable,
+    /// Reported when it is readable, and then not until [`Poller::renew`].
+    Once,
     /// Reported each time that it becomes readable or writable.
     Edges,
     /// Reported for as long as the other end has hung up.
     HungUp,
+}
+
+impl Readiness {
+    fn flags(self) -> epoll::EventFlags {
+        use epoll::EventFlags as F;
+        match self {
+            Self::Readable => F::IN,
+            Self::Once => F::IN | F::ONESHOT,
+            Self::Edges => F::IN | F::OUT | F::ET,
+            Self::HungUp => F::RDHUP,
+        }
+    }
 }
 
 /// A set of watched descriptors. It is itself readable while any of them is ready.
@@ -30,14 +44,13 @@ impl Poller {
 
     /// Watches `fd`, which [`Poller::wait`] reports as `token`.
     pub fn add(&self, fd: impl AsFd, token: usize, readiness: Readiness) -> Result<()> {
-        use epoll::EventFlags as F;
-        let flags = match readiness {
-            Readiness::Readable => F::IN,
-            Readiness::Edges => F::IN | F::OUT | F::ET,
-            Readiness::HungUp => F::RDHUP,
-        };
-        epoll::add(&self.0, fd, epoll::EventData::new_u64(token as u64), flags)
+        epoll::add(&self.0, fd, epoll::EventData::new_u64(token as u64), readiness.flags())
             .map_err(|cause| Error::os("watch a descriptor", cause))
+    }
+
+    /// Has `fd`, which is watched [once](Readiness::Once), reported once more. Returns whether it will be.
+    pub fn renew(&self, fd: impl AsFd, token: usize) -> bool {
+        epoll::modify(&self.0, fd, epoll::EventData::new_u64(token as u64), Readiness::Once.flags()).is_ok()
     }
 
     /// Stops watching `fd`, if it was watched.

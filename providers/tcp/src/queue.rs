@@ -1,12 +1,9 @@
 //! The TCP queue: it advances the links that have work or whose sockets have changed.
 
-mod burst;
-
 use crate::socket::Socket;
-use burst::Burst;
 use farside_verbs_core::{Card, Events, LinkId, Queue, Result, Role, Sleep, Work};
 use farside_wire::{
-    Exports, Poller, Readiness,
+    Burst, Exports, Poller, Readiness,
     stream::{Link, Stream},
 };
 use slab::Slab;

@@ -13,6 +13,7 @@ const PAUSE: Duration = Duration::from_micros(3);
 /// The most polls in a row that are put off.
 const SHARED: u32 = 63;
 
+/// Which of a queue's polls to put off.
 #[derive(Default)]
 pub struct Burst {
     posted: bool,
@@ -22,6 +23,7 @@ pub struct Burst {
 }
 
 impl Burst {
+    /// Notes that work was posted.
     pub fn post(&mut self) {
         self.posted = true;
     }
