@@ -138,11 +138,10 @@ impl Stamp {
     /// A copy of `len` bytes at `offset` in `file`, as it was.
     pub fn read(self, file: &File, offset: u64, len: usize) -> Result<Memory> {
         let failed = |cause| Error::os(format_args!("read {len} bytes of a file"), cause);
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|cause| failed(cause.into()))?;
-        bytes.resize(len, 0);
-        let read = file.read_exact_at(&mut bytes, offset);
-        self.check(file, None).and(read.map_err(failed)).map(|()| bytes.into())
+        let memory = Memory::private(len)?;
+        // SAFETY: the memory is that long, and nothing else has it yet.
+        let read = file.read_exact_at(unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), len) }, offset);
+        self.check(file, None).and(read.map_err(failed)).map(|()| memory)
     }
 
     /// Fails unless `file`, and its mapping if it has one, are as they were.

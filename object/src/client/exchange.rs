@@ -156,8 +156,13 @@ impl Exchange<'_> {
     fn is_served(&self, link: &mut dyn Link, prepare: &mut Pending<'_>) -> Result<bool> {
         let (start, timeout) = (Instant::now(), self.shared.settings.timeout);
         while link.received(start.elapsed().clamp(FIRST_LOOK, SLICE))?.is_none() {
-            if let Some(answer) = prepare.poll(Duration::ZERO) {
+            // A server that has restarted since the engines met may be about to answer.
+            let is_lost = self.shared.roster.dialled().is_none();
+            if let Some(answer) = prepare.poll(if is_lost { GRACE } else { Duration::ZERO }) {
                 return Ok(!answer.as_ref().map_err(Error::clone)?.success()?.has(headers::SESSION));
+            }
+            if is_lost {
+                return Err(ErrorKind::Wire.because("the server died, fell silent or closed its engine"));
             }
             (self.watch)().and_then(|()| prepare.check_time(start, timeout))?;
         }

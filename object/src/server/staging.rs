@@ -19,7 +19,8 @@ const MAX_BUFFERED: u64 = 1 << 20;
 const WRITE_BEHIND: Duration = Duration::from_millis(2);
 
 pub struct Staging {
-    /// It holds the object's bytes or zeros, never anything older.
+    /// It holds the object's bytes or zeros, never anything older. It is never on the heap: a client can read pages that
+    /// were lent to its socket after they are freed, and would find whatever came to be there.
     pub memory: Arc<Memory>,
     mapped: Option<Arc<Mapped>>,
     object: Object,
@@ -62,8 +63,6 @@ impl Staging {
         let mapped = maps.then(map).transpose()?;
         let memory = match (&mapped, &object) {
             (Some(mapped), _) => mapped.memory(),
-            // The heap's pages are there already, and new ones take longer to get than to fill.
-            (None, Object::New(_)) if !pins => vec![0; len].into(),
             (None, Object::New(_)) => Memory::private(len)?,
             (None, Object::Old(file, stamp)) => stamp.read(file, offset, len)?,
         };
