@@ -19,7 +19,7 @@ use std::{
     },
 };
 
-const CAPACITY: usize = 512 << 10;
+const CAPACITY: usize = 1 << 20;
 /// The other side hears of progress after this many bytes, so that both copy at once.
 const STEP: usize = 64 << 10;
 /// Or after this many of a payload that is not bulk, whose reader would otherwise idle for much of it.
