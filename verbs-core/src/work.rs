@@ -2,7 +2,7 @@
 
 use crate::{Atomic, Memory, RemoteKey};
 
-/// The longest write that a send is chained to. It is four times this on a provider with
+/// The longest write that a send is chained to. It is eight times this on a provider with
 /// [`Addressing::Software`](crate::Addressing::Software) and no immediates.
 pub const MAX_CHAINED: usize = 32 << 10;
 
@@ -34,7 +34,7 @@ pub enum Op {
     /// One completes once the peer's queue is sure to report it, from
     /// [`poll`](crate::Queue::poll) or at the latest from [`close`](crate::Queue::close).
     Send {
-        /// The work just before this is a write within [`MAX_CHAINED`], on this link unless it has completed.
+        /// The work just before this is a write within the limit that [`MAX_CHAINED`] gives, on this link unless it has completed.
         /// Deliver the message only after all of that write has landed, and only if the write's bytes were read before
         /// the link was closed. If the write failed, deliver neither this nor any later send, and break the link.
         chained: bool,

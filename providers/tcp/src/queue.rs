@@ -211,7 +211,7 @@ unsafe impl Queue for TcpQueue {
             self.poller.remove(&link.stream.fd);
             link.stream.wake();
             link.salvage(events);
-            if link.stream.holds_back() && role == Role::Target {
+            if role == Role::Target {
                 // If this fails, the initiator learns from its next link what was delivered.
                 let _ = link.stream.flush();
             }
