@@ -115,14 +115,24 @@ impl Endpoint {
     }
 
     /// Gives a context to a link. Returns whether the poller will report `token` when the context has something.
+    /// It does so once, because looking into the wait object of a link that is polled anyway is dear.
     pub fn admit(&self, context: usize, tenant: Tenant, token: usize) -> Result<bool> {
         let parts = read(&self.parts);
         let parts = parts.as_ref().ok_or_else(closed)?;
         // The kernel refuses epoll sets that are nested too deeply. Such a link is polled like one with no wait object.
-        let watch = |fd| tenant.poller.add(fd, token, Readiness::Readable).is_ok();
+        let watch = |fd| tenant.poller.add(fd, token, Readiness::Once).is_ok();
         let watched = parts.contexts[context].wait_fd().is_some_and(watch);
         lock(&parts.tenants)[context] = Some(tenant);
         Ok(watched)
+    }
+
+    /// Has the poller report `token` once more, and returns whether it will.
+    pub fn watch_again(&self, context: usize, token: usize) -> bool {
+        read(&self.parts).as_ref().is_some_and(|parts| {
+            let tenants = lock(&parts.tenants);
+            let watched = tenants[context].as_ref().zip(parts.contexts[context].wait_fd());
+            watched.is_some_and(|(tenant, fd)| tenant.poller.renew(fd, token))
+        })
     }
 
     /// Takes a context from a link that has nothing under way. Returns whether any other link is left.

@@ -189,7 +189,7 @@ impl Link {
 
     /// Prepares to wait.
     pub fn rest(&mut self) -> Rest {
-        let State { outgoing, unposted, peer, .. } = &self.state;
+        let State { id, outgoing, unposted, peer, .. } = &self.state;
         if let Some(turn) = &self.endpoint.turn {
             return if self.greeting.peer().is_none() || self.pace.may_sleep(turn) { Rest::Asleep } else { Rest::None };
         }
@@ -202,16 +202,18 @@ impl Link {
         // Nothing promises a wake-up when a provider that declined work would take it.
         let declined = outgoing.was_declined() || !unposted.is_empty();
         match self.endpoint.enter(self.context, |port| Ok(port.may_sleep())) {
-            Ok(Some(Some(true))) if !declined => Rest::Asleep,
             Ok(Some(Some(false))) | Err(_) => Rest::None,
-            Ok(_) => Rest::Nap,
+            Ok(sure) => {
+                let watched = self.endpoint.watch_again(self.context, id.0);
+                if watched && sure == Some(Some(true)) && !declined { Rest::Asleep } else { Rest::Nap }
+            }
         }
     }
 }
 
 impl State {
     fn advance(&mut self, port: &Port<'_>, turn: Option<&Turn>, events: &mut Events) -> Result<bool> {
-        let mut moved = self.outgoing.is_fresh() && self.transmit(port, events)?;
+        let mut moved = self.outgoing.begin() && self.transmit(port, events)?;
         moved |= self.reap(port, turn, 1, events)?;
 
         if self.transmit(port, events)? {
@@ -233,7 +235,7 @@ impl State {
             let mut unconfirmed = turn;
             let count = port.reap(|done| {
                 // Shorter messages come through shared buffers.
-                let copied = !matches!(done, Done::Sent(_) | Done::Received(_, ..=BUFFER_BYTES));
+                let copied = !matches!(done, Done::Sent(_) | Done::Supplied(_) | Done::Received(_, ..=BUFFER_BYTES));
                 unconfirmed.take_if(|_| copied).map_or(Ok(()), Turn::confirm)?;
                 self.complete(port, done, events)
             })?;
@@ -263,6 +265,10 @@ impl State {
     fn complete(&mut self, port: &Port<'_>, done: Done, events: &mut Events) -> Result<()> {
         let (number, item) = match done {
             Done::Sent(buffer) => return self.outgoing.sent(buffer),
+            Done::Supplied(len) => {
+                self.outgoing.supplied(len);
+                return Ok(());
+            }
             Done::Transferred(number, len) => return self.outgoing.transferred(number, len, events),
             Done::Landed(data) => self.incoming.write(data),
             Done::Received(buffer, len) => {
@@ -289,9 +295,10 @@ impl State {
     fn act(&mut self, port: &Port<'_>, item: Item<'_>, events: &mut Events) -> Result<()> {
         match item {
             Item::Write { urgent } => self.outgoing.owes_acknowledgement |= urgent,
-            Item::Message(Body::Send, payload) => {
+            Item::Message(Body::Send { urgent }, payload) => {
                 events.receive(self.id, &payload);
-                self.outgoing.owes_acknowledgement = true;
+                self.outgoing.owes_acknowledgement |= urgent;
+                self.outgoing.will_owe = true;
             }
             Item::Message(Body::Borrow(key), _) => {
                 let loan = self.holds.lend(port, self.device.windows.get(key))?;
@@ -299,7 +306,11 @@ impl State {
             }
             Item::Message(Body::Lend(key, loan), _) => self.outgoing.answered(key, loan),
             Item::Message(Body::Return(key), _) => self.holds.release(port, key),
-            Item::Message(Body::Parcel(label), payload) => self.outgoing.serve(port, label, &payload, &self.holds)?,
+            Item::Message(Body::Parcel(label), payload) => {
+                let (parcel, rider) = label.split(&payload)?;
+                self.outgoing.serve(port, label, parcel, &self.holds)?;
+                rider.into_iter().for_each(|rider| events.receive(self.id, rider));
+            }
             Item::Message(Body::Got, data) => self.outgoing.got(&data, events)?,
         }
         Ok(())

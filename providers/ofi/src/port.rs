@@ -41,6 +41,8 @@ pub enum Done {
     /// The read or write with that number is over, as far as its flags asked. If its bytes were
     /// [expected](Port::expect), this many came.
     Transferred(usize, usize),
+    /// That many bytes were [supplied](Port::supply).
+    Supplied(usize),
     /// A peer's write with this completion data is in our memory.
     Landed(u32),
 }
@@ -204,16 +206,18 @@ impl<'a> Port<'a> {
         })
     }
 
-    /// Sends `segments` to where the peer [expects](Port::expect) them. Its completion is not reported.
+    /// Sends `segments` to where the peer [expects](Port::expect) them.
     ///
     /// # Safety
     /// As [`Port::expect`], on a provider that needs no scratch space either.
     pub unsafe fn supply(&self, peer: fi_addr_t, tag: u64, segments: &[Segment]) -> Result<bool> {
-        let (local, count) = (vectors(segments), segments.len());
+        let (local, iov_count) = (vectors(segments), segments.len());
+        // Without scratch space, a context is only handed back.
+        let context = ptr::without_provenance_mut(segments.iter().map(|segment| segment.len).sum());
+        let message =
+            fi_msg_tagged { msg_iov: local.as_ptr(), iov_count, addr: peer, tag, context, ..Default::default() };
         // SAFETY: as in `expect`.
-        taken("send", unsafe {
-            call!(self.tx => tagged.sendv(self.tx, local.as_ptr(), null_mut(), count, peer, tag, null_mut()))
-        })
+        taken("send", unsafe { call!(self.tx => tagged.sendmsg(self.tx, &message, FI_COMPLETION.into())) })
     }
 
     /// Lets the provider make progress, and gives `each` up to [`BATCH`] completions. Returns how many there were.
@@ -234,8 +238,10 @@ impl<'a> Port<'a> {
             // SAFETY: the provider wrote that many.
             let entry = unsafe { entry.assume_init_ref() };
             let slot = entry.op_context.addr().wrapping_sub(self.scratch(0).addr()) / SCRATCH;
+            let has = |flag: u32| entry.flags & u64::from(flag) != 0;
             each(match slot {
-                _ if entry.flags & u64::from(FI_REMOTE_WRITE) != 0 => Done::Landed(entry.data as u32),
+                _ if has(FI_REMOTE_WRITE) => Done::Landed(entry.data as u32),
+                _ if has(FI_TAGGED) && has(FI_SEND) => Done::Supplied(entry.op_context.addr()),
                 ..BUFFERS => Done::Received(slot, entry.len),
                 _ if slot < 2 * BUFFERS => Done::Sent(slot - BUFFERS),
                 _ if slot < SLOTS => Done::Transferred(slot - 2 * BUFFERS, entry.len),

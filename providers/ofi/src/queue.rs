@@ -8,7 +8,7 @@ use crate::{
     turn::Turn,
 };
 use farside_verbs_core::{Card, Error, ErrorKind, Events, LinkId, Queue, Result, Role, Sleep, Work, sync::lock};
-use farside_wire::Poller;
+use farside_wire::{Burst, Poller};
 use slab::Slab;
 use std::{
     net::IpAddr,
@@ -48,6 +48,8 @@ pub struct OfiQueue {
     /// The links to poll, each once.
     awake: Vec<usize>,
     poller: Arc<Poller>,
+    /// Lets small work that is posted in a burst share parcels, if the provider has them.
+    burst: Option<Burst>,
     /// When the queue was first armed after anything last moved.
     idle_since: Option<Instant>,
 }
@@ -82,19 +84,19 @@ impl Drop for Slot {
 impl OfiQueue {
     pub fn family(device: &Arc<Device>, size: usize) -> Result<Vec<Box<dyn Queue>>> {
         let family = Arc::new(Family { size, endpoints: Mutex::default() });
-        let queue =
-            |index| {
-                let (device, family, poller) = (device.clone(), family.clone(), Arc::new(Poller::new()?));
-                Ok(Box::new(Self {
-                    device,
-                    family,
-                    index,
-                    links: Slab::new(),
-                    awake: Vec::new(),
-                    poller,
-                    idle_since: None,
-                }) as _)
-            };
+        let queue = |index| {
+            let (device, family, poller) = (device.clone(), family.clone(), Arc::new(Poller::new()?));
+            Ok(Box::new(Self {
+                burst: (device.info.tuning().packs > 0).then(Burst::default),
+                device,
+                family,
+                index,
+                links: Slab::new(),
+                awake: Vec::new(),
+                poller,
+                idle_since: None,
+            }) as _)
+        };
         (0..size).map(queue).collect()
     }
 
@@ -124,6 +126,26 @@ impl OfiQueue {
         slot.unused_since
             .is_some_and(|since| slot.files.is_some() && slot.role == Role::Initiator && since.elapsed() < COURTESY)
             && self.links.iter().any(|(key, other)| key != id.0 && is_connecting(other))
+    }
+
+    /// Wakes the links that have stirred, and gives each that is awake a turn. Returns whether anything moved.
+    fn advance(&mut self, events: &mut Events) -> bool {
+        if self.awake.len() < self.links.len() {
+            self.poller.wait(Some(Duration::ZERO), |key| {
+                if let Some(slot) = self.links.get_mut(key).filter(|slot| slot.idle.is_none()) {
+                    slot.link.iter_mut().for_each(Link::stir);
+                    slot.wake(key, &mut self.awake);
+                }
+            });
+        }
+        let mut any = false;
+        self.each_awake(|link, idle| {
+            let moved = link.advance(events);
+            (any, *idle) = (any | moved, if moved { 0 } else { idle.wrapping_add(1) });
+            *idle % PATIENCE != PATIENCE - 1 || link.rest() != Rest::Asleep
+        });
+        self.idle_since.take_if(|_| any);
+        any
     }
 
     /// Keeps awake the links for which `stays` says so.
@@ -182,30 +204,24 @@ unsafe impl Queue for OfiQueue {
         }
         let slot = &mut self.links[id.0];
         slot.unused_since = None;
+        self.burst.iter_mut().for_each(Burst::post);
         // SAFETY: our caller's promise, and `close` drops the link.
         unsafe { slot.link.as_mut().expect("only connected links are given work").post(work) };
         slot.wake(id.0, &mut self.awake);
+        // Small work goes before the stints of other links.
+        if work.first().is_some_and(|work| !work.bulk) {
+            let place = self.awake.iter().rposition(|key| *key == id.0);
+            self.awake.swap(0, place.unwrap_or(0));
+        }
         self.idle_since = None;
         Ok(work.len())
     }
 
     fn poll(&mut self, events: &mut Events) -> bool {
-        if self.awake.len() < self.links.len() {
-            self.poller.wait(Some(Duration::ZERO), |key| {
-                if let Some(slot) = self.links.get_mut(key).filter(|slot| slot.idle.is_none()) {
-                    slot.link.iter_mut().for_each(Link::stir);
-                    slot.wake(key, &mut self.awake);
-                }
-            });
-        }
-        let mut any = false;
-        self.each_awake(|link, idle| {
-            let moved = link.advance(events);
-            (any, *idle) = (any | moved, if moved { 0 } else { idle.wrapping_add(1) });
-            *idle % PATIENCE != PATIENCE - 1 || link.rest() != Rest::Asleep
-        });
-        self.idle_since.take_if(|_| any);
-        any
+        let Some(mut burst) = self.burst.take() else { return self.advance(events) };
+        let moved = burst.poll(Instant::now, || self.advance(events));
+        self.burst = Some(burst);
+        moved.unwrap_or(true)
     }
 
     fn moved(&self, id: LinkId) -> u64 {

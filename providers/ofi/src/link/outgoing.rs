@@ -21,6 +21,9 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::{collections::VecDeque, ptr, sync::Arc};
 
+/// While writes follow each other, an acknowledgement is asked for after about this many bytes.
+const MAX_UNASKED: usize = 4 << 20;
+
 pub struct Outgoing {
     counts_writes: bool,
     needs_descriptors: bool,
@@ -43,6 +46,14 @@ pub struct Outgoing {
     borrowed: FxHashMap<u64, Borrowed>,
     free_buffers: Vec<usize>,
     pub owes_acknowledgement: bool,
+    /// It will owe one at the next poll.
+    pub will_owe: bool,
+    /// The bytes of writes and streams that the provider has yet to send.
+    unsent: usize,
+    /// How many it has been given in this poll.
+    given: usize,
+    /// The bytes of counted writes since the peer was last asked for an acknowledgement.
+    unasked: usize,
     /// The last read or write was refused.
     refused: bool,
     fresh: bool,
@@ -55,8 +66,8 @@ struct Waiting {
     work: Work,
     /// The peer's window; `None` for a send.
     window: Option<u64>,
-    /// Nothing is sure to follow it soon, so it must be acknowledged by itself.
-    urgent: bool,
+    /// It ends a run of like work in one post, so its transfer may end with it.
+    last: bool,
 }
 
 struct Flight {
@@ -68,8 +79,17 @@ struct Flight {
     acknowledged: bool,
     /// The length of the message that brings its bytes, if it is a read that the target streams.
     expects: Option<usize>,
+    /// Its part of [`Outgoing::unsent`].
+    unsent: usize,
     /// The region whose descriptor the provider has, which a revocation must not close under it.
     _local: Option<Arc<Mr>>,
+}
+
+impl Flight {
+    /// One that waits for one thing.
+    fn new(work: &Work, window: Option<u64>) -> Self {
+        Self { id: work.id, window, steps: 1, acknowledged: false, expects: None, unsent: 0, _local: None }
+    }
 }
 
 struct Borrowed {
@@ -100,6 +120,10 @@ impl Outgoing {
             borrowed: FxHashMap::default(),
             free_buffers: (0..BUFFERS).collect(),
             owes_acknowledgement: speaks_first,
+            will_owe: false,
+            unsent: 0,
+            given: 0,
+            unasked: 0,
             refused: false,
             fresh: speaks_first,
             declined: false,
@@ -108,7 +132,28 @@ impl Outgoing {
 
     /// Whether there is work that has not been tried.
     pub fn is_fresh(&self) -> bool {
-        self.fresh
+        self.fresh || self.will_owe
+    }
+
+    /// Starts a poll, and returns whether there is something to try.
+    pub fn begin(&mut self) -> bool {
+        let fresh = self.is_fresh();
+        self.owes_acknowledgement |= std::mem::take(&mut self.will_owe);
+        self.given = 0;
+        fresh
+    }
+
+    /// Whether the provider has had its [stint](Tuning::stint).
+    #[inline]
+    fn is_sated(&mut self) -> bool {
+        // No completion may come to say that it is time for more.
+        self.fresh |= self.given >= self.tuning.stint && self.unsent < self.tuning.stint;
+        self.given.max(self.unsent) >= self.tuning.stint
+    }
+
+    #[inline]
+    fn count_given(&mut self, bytes: usize) {
+        (self.given, self.unsent) = (self.given + bytes, self.unsent + bytes);
     }
 
     /// Whether the provider declined the last thing that it was offered.
@@ -139,8 +184,7 @@ impl Outgoing {
                 let ask = || (self.remarks.push_back(Body::Borrow(key)), Borrowed { loan: None, users: 0 }).1;
                 self.borrowed.entry(key).or_insert_with(ask).users += run.len();
             }
-            let waiting =
-                |(index, work): (usize, &Work)| Waiting { work: *work, window, urgent: index + 1 == run.len() };
+            let waiting = |(index, work): (usize, &Work)| Waiting { work: *work, window, last: index + 1 == run.len() };
             self.backlog.extend(run.iter().enumerate().map(waiting));
         }
         self.fresh = true;
@@ -193,7 +237,7 @@ impl Outgoing {
         if taken {
             self.free_buffers.pop();
             self.next += u64::from(body.is_some());
-            self.owes_acknowledgement = false;
+            (self.owes_acknowledgement, self.will_owe) = (false, false);
         }
         self.declined |= !taken;
         Ok(taken)
@@ -202,10 +246,10 @@ impl Outgoing {
     /// Tries the first work of the backlog, and returns whether that changed anything.
     #[inline]
     fn start(&mut self, line: Line<'_>, holds: &mut Holds, events: &mut Events) -> Result<bool> {
-        let Some(&Waiting { work, window, mut urgent }) = self.backlog.front() else { return Ok(false) };
+        let Some(&Waiting { work, window, .. }) = self.backlog.front() else { return Ok(false) };
         // SAFETY: work in the backlog is unretired.
         let (segments, number) = (unsafe { work.segments() }, self.next);
-        let mut local = None;
+        let (mut local, mut unsent) = (None, 0);
         let (completes, acknowledges) = if let Some(key) = window {
             let Some(loan) = self.borrowed[&key].loan else { return Ok(false) };
             self.refused = loan.is_none();
@@ -215,11 +259,13 @@ impl Outgoing {
                 events.complete(work.id, Err(Fault::Refused));
                 return Ok(true);
             };
-            if let Some(way) = self.best_way(key) {
-                return self.pack(line, way, key);
+            if let Some(way) = self.best_way(key, loan) {
+                return self.pack(line, way, (key, loan));
             }
-            // A send that follows at once is acknowledged for both.
-            urgent &= self.backlog.get(1).is_none_or(|next| next.window.is_some());
+            if self.is_sated() {
+                return Ok(false);
+            }
+            let urgent = self.is_urgent();
             let kind = match work.op {
                 Op::Read => Kind::Read,
                 _ if self.counts_writes => Kind::CountedWrite(write_data(number, urgent)),
@@ -240,6 +286,9 @@ impl Outgoing {
             }
             let counted = matches!(kind, Kind::CountedWrite(_));
             self.next += u64::from(counted);
+            if counted {
+                (unsent, self.unasked) = (work.bytes, if urgent { 0 } else { self.unasked + work.bytes });
+            }
             (true, counted)
         } else {
             if work.op == (Op::Send { chained: true }) && self.before_chained_send()? {
@@ -248,22 +297,31 @@ impl Outgoing {
             // SAFETY: an unretired send's bytes are valid and do not change.
             let payload =
                 unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(segments[0].local), work.bytes) };
-            if !self.send(line, Some(Body::Send), plain(payload))? {
+            if !self.send(line, Some(Body::Send { urgent: !work.bulk }), plain(payload))? {
                 return Ok(false);
             }
             (false, true)
         };
         self.backlog.pop_front();
-        let flight = self.flights.insert(Flight {
-            id: work.id,
-            window,
-            steps: u8::from(completes) + u8::from(acknowledges),
-            acknowledged: false,
-            expects: None,
-            _local: local,
-        });
+        self.count_given(unsent);
+        let steps = u8::from(completes) + u8::from(acknowledges);
+        let flight = self.flights.insert(Flight { steps, unsent, _local: local, ..Flight::new(&work, window) });
         self.unacknowledged.extend(acknowledges.then_some((number, flight)));
         Ok(true)
+    }
+
+    /// Whether the first work of the backlog, a write, is to be acknowledged by itself.
+    #[inline]
+    fn is_urgent(&self) -> bool {
+        let Waiting { work, window, last } = &self.backlog[0];
+        match self.backlog.get(1) {
+            // A send that follows at once is acknowledged for both.
+            Some(next) if next.window.is_none() => false,
+            Some(next) if (next.work.op, next.window) == (Op::Write, *window) => {
+                *last && self.unasked + work.bytes >= MAX_UNASKED
+            }
+            _ => true,
+        }
     }
 
     /// Lets the write before a chained send give up its loan early, and returns whether it did. The peer acts on that
@@ -316,8 +374,11 @@ impl Outgoing {
     /// The provider is done with a flight, and has received `len` bytes for it if it expected any.
     #[inline]
     pub fn transferred(&mut self, number: usize, len: usize, events: &mut Events) -> Result<()> {
-        if self.flights.get(number).and_then(|flight| flight.expects).is_some_and(|expected| expected != len) {
-            return Err(violation("fewer bytes than a read asked for"));
+        if let Some(flight) = self.flights.get_mut(number) {
+            if flight.expects.is_some_and(|expected| expected != len) {
+                return Err(violation("fewer bytes than a read asked for"));
+            }
+            self.unsent -= std::mem::take(&mut flight.unsent);
         }
         self.step(number, events)
     }

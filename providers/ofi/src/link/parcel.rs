@@ -32,6 +32,17 @@ pub struct Label {
     pub key: u64,
     pieces: u16,
     bulk: bool,
+    /// The length of a send that is chained to its last write, and ends its message.
+    rider: Option<u16>,
+}
+
+impl Label {
+    /// The parcel in `payload`, and the send after it.
+    pub fn split(self, payload: &[u8]) -> Result<(&[u8], Option<&[u8]>)> {
+        let Some(len) = self.rider else { return Ok((payload, None)) };
+        let start = payload.len().checked_sub(len.into()).ok_or_else(|| violation("a truncated send"))?;
+        Ok((&payload[..start], Some(&payload[start..])))
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -48,13 +59,16 @@ pub struct Parcel {
     pieces: Vec<Piece>,
     /// The local side of each piece.
     places: Vec<Segment>,
+    /// The flight of the send that ends it, whose bytes are the last of `places`.
+    rider: Option<usize>,
     /// What is left of a message.
     room: usize,
 }
 
 impl Parcel {
     pub fn new(way: Way, key: u64, bulk: bool, room: usize) -> Self {
-        Self { label: Label { way, key, pieces: 0, bulk }, pieces: Vec::new(), places: Vec::new(), room }
+        let label = Label { way, key, pieces: 0, bulk, rider: None };
+        Self { label, pieces: Vec::new(), places: Vec::new(), rider: None, room }
     }
 
     fn cost(&self, work: &Work) -> usize {
@@ -80,8 +94,18 @@ impl Parcel {
         self.room -= self.cost(work);
     }
 
+    /// Ends a [`Way::Put`] with `send`.
+    ///
+    /// # Safety
+    /// As [`Parcel::add`].
+    pub unsafe fn end_with(&mut self, send: &Work, flight: usize) {
+        // SAFETY: the caller's promise.
+        self.places.extend_from_slice(unsafe { send.segments() });
+        (self.rider, self.label.rider) = (Some(flight), Some(send.bytes as u16));
+    }
+
     pub fn flights(&self) -> impl Iterator<Item = usize> {
-        self.pieces.chunk_by(|a, b| a.flight == b.flight).map(|pieces| pieces[0].flight as usize)
+        self.pieces.chunk_by(|a, b| a.flight == b.flight).map(|pieces| pieces[0].flight as usize).chain(self.rider)
     }
 
     /// Writes the payload of its message, and returns the length.
@@ -166,7 +190,7 @@ fn open<'a>(label: Label, payload: &'a [u8], window: &Window) -> Result<(Vec<Pie
     Ok((pieces, places.ok_or_else(|| violation("a block that its key does not cover"))?, data))
 }
 
-fn total(places: &[Segment]) -> usize {
+pub fn total(places: &[Segment]) -> usize {
     places.iter().map(|place| place.len).sum()
 }
 
@@ -217,7 +241,10 @@ mod tests {
 
     fn list(way: Way, pieces: &[(u64, u32)]) -> (Label, Vec<u8>) {
         let pieces: Vec<_> = pieces.iter().map(|&(offset, len)| Piece { offset, len, flight: 0 }).collect();
-        (Label { way, key: 0, pieces: pieces.len() as u16, bulk: false }, bytemuck::cast_slice(&pieces).to_vec())
+        (
+            Label { pieces: pieces.len() as u16, ..Parcel::new(way, 0, false, 0).label },
+            bytemuck::cast_slice(&pieces).to_vec(),
+        )
     }
 
     #[test]
@@ -243,6 +270,15 @@ mod tests {
         let mut seen = [0; 12];
         memory.read(9, &mut seen).unwrap();
         assert_eq!(seen, [0, 3, 0, 0, 0, 0, 0, 0, 0, 1, 2, 0]);
+    }
+
+    #[test]
+    fn send_is_cut_from_the_end_of_its_parcel() {
+        let (label, _) = list(Way::Put, &[]);
+        let split = |rider| Label { rider, ..label }.split(b"abc").ok();
+        assert_eq!(split(None), Some((&b"abc"[..], None)));
+        assert_eq!(split(Some(1)), Some((&b"ab"[..], Some(&b"c"[..]))));
+        assert_eq!(split(Some(4)), None);
     }
 
     #[test]

@@ -4,13 +4,13 @@ use super::{Flight, Line, Outgoing, Waiting};
 use crate::{
     link::{
         frame::{Body, PARCEL_HEADER, Token},
-        loans::Holds,
-        parcel::{Label, Parcel, Reply, Way},
+        loans::{Holds, Loan},
+        parcel::{Label, Parcel, Reply, Way, total},
         violation,
     },
     port::{DEPTH, Port},
 };
-use farside_verbs_core::{Events, Op, Result};
+use farside_verbs_core::{Events, Op, Result, Work};
 
 impl Outgoing {
     /// Acts on a parcel of the peer's.
@@ -35,15 +35,22 @@ impl Outgoing {
         let mut answers = std::mem::take(&mut self.answers);
         let taken = answers.send(holds, |reply| match reply {
             Reply::Packed(write) => self.send(line, Some(Body::Got), write),
+            Reply::Tagged(..) if self.is_sated() => Ok(false),
             Reply::Tagged(flight, places) => {
                 // SAFETY: the memory lasts until the fence, and the provider streams.
                 let taken = unsafe { line.port.supply(line.peer, tag(line.to, flight as usize), places) }?;
                 self.declined |= !taken;
+                self.count_given(if taken { total(places) } else { 0 });
                 Ok(taken)
             }
         });
         self.answers = answers;
         taken
+    }
+
+    /// The provider has sent that many bytes of streams.
+    pub fn supplied(&mut self, len: usize) {
+        self.unsent = self.unsent.saturating_sub(len);
     }
 
     /// Tries to send `parcel`, and keeps it if that fails.
@@ -71,14 +78,29 @@ impl Outgoing {
         }
     }
 
-    /// How the first work of the backlog is to travel, if in a parcel. One that would be alone is spared the copies.
+    /// The work at `index` of the backlog, if it is a send that may end the parcel of the write before it. A brief
+    /// loan must be returned between the two.
     #[inline]
-    pub(super) fn best_way(&self, key: u64) -> Option<Way> {
-        self.way(0, key).filter(|way| self.way(1, key) == Some(*way) || (self.tuning.streams && *way != Way::Put))
+    fn rider(&self, index: usize, loan: Loan) -> Option<Work> {
+        let work = self.backlog.get(index)?.work;
+        (work.op == (Op::Send { chained: true }) && !loan.brief).then_some(work)
+    }
+
+    /// How the first work of the backlog is to travel, if in a parcel. A write that would be alone is spared the
+    /// copies. A read is not: serving it yields no completion, so the target would go to sleep between two.
+    #[inline]
+    pub(super) fn best_way(&self, key: u64, loan: Loan) -> Option<Way> {
+        self.way(0, key)
+            .filter(|way| *way != Way::Put || self.way(1, key) == Some(*way) || self.rider(1, loan).is_some())
     }
 
     /// Moves work from the front of the backlog into the next parcel, and returns whether there was any.
-    pub(super) fn pack(&mut self, Line { port, from, .. }: Line<'_>, way: Way, key: u64) -> Result<bool> {
+    pub(super) fn pack(
+        &mut self,
+        Line { port, from, .. }: Line<'_>,
+        way: Way,
+        (key, loan): (u64, Loan),
+    ) -> Result<bool> {
         let mut parcel = Parcel::new(way, key, self.backlog[0].work.bulk, port.buffer_bytes() - PARCEL_HEADER);
         while self.way(0, key) == Some(way) && parcel.has_room(&self.backlog[0].work) {
             let (work, number) = (self.backlog[0].work, self.flights.vacant_key());
@@ -91,8 +113,13 @@ impl Outgoing {
                 parcel.add(&work, number);
             }
             self.backlog.pop_front();
-            let (id, expects) = (work.id, (way == Way::Stream).then_some(work.bytes));
-            self.flights.insert(Flight { id, window: Some(key), steps: 1, acknowledged: false, expects, _local: None });
+            let expects = (way == Way::Stream).then_some(work.bytes);
+            self.flights.insert(Flight { expects, ..Flight::new(&work, Some(key)) });
+        }
+        if let Some(send) = self.rider(0, loan).filter(|send| way == Way::Put && parcel.has_room(send)) {
+            // SAFETY: the send is unretired until its flight ends.
+            unsafe { parcel.end_with(&send, self.flights.insert(Flight::new(&send, None))) };
+            self.backlog.pop_front();
         }
         self.parcel = Some(parcel).filter(|parcel| !parcel.is_empty());
         Ok(self.parcel.is_some())
@@ -107,8 +134,8 @@ fn tag(initiator: Token, flight: usize) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{device::Ofi, endpoint::Endpoint, info::Query, library, link::loans::Loan, port::Done};
-    use farside_verbs_core::{Memory, RemoteKey, Segment, Work};
+    use crate::{device::Ofi, endpoint::Endpoint, info::Query, library, port::Done};
+    use farside_verbs_core::{Memory, RemoteKey, Segment};
     use std::time::{Duration, Instant};
 
     const LEN: usize = 100_000;
