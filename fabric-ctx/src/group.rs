@@ -329,11 +329,9 @@ impl<'a> Group<'a> {
     }
 
     /// Sends what `message` makes of this record's key.
-    pub(crate) fn encoded<T: serde::Serialize>(mut self, tag: Tag, message: impl FnOnce(usize) -> T) {
+    pub(crate) fn encoded<T: serde::Serialize>(self, tag: Tag, message: impl FnOnce(usize) -> T) {
         let mut buffer = [0; 80];
         let payload = postcard::to_slice(&message(self.key), &mut buffer).expect("questions and answers are short");
-        // The answer can acknowledge the question, and the next question the answer.
-        self.unhurried = true;
         self.message(tag, payload);
     }
 }

@@ -295,10 +295,9 @@ impl State {
     fn act(&mut self, port: &Port<'_>, item: Item<'_>, events: &mut Events) -> Result<()> {
         match item {
             Item::Write { urgent } => self.outgoing.owes_acknowledgement |= urgent,
-            Item::Message(Body::Send { urgent }, payload) => {
+            Item::Message(Body::Send, payload) => {
                 events.receive(self.id, &payload);
-                self.outgoing.owes_acknowledgement |= urgent;
-                self.outgoing.will_owe = true;
+                self.outgoing.owes_acknowledgement = true;
             }
             Item::Message(Body::Borrow(key), _) => {
                 let loan = self.holds.lend(port, self.device.windows.get(key))?;

@@ -7,7 +7,7 @@ use crate::{
     shm::Files,
     turn::Turn,
 };
-use farside_verbs_core::{Card, Error, ErrorKind, Events, LinkId, Queue, Result, Role, Sleep, Work, sync::lock};
+use farside_verbs_core::{Card, Error, ErrorKind, Events, LinkId, Op, Queue, Result, Role, Sleep, Work, sync::lock};
 use farside_wire::{Burst, Poller};
 use slab::Slab;
 use std::{
@@ -209,7 +209,7 @@ unsafe impl Queue for OfiQueue {
         unsafe { slot.link.as_mut().expect("only connected links are given work").post(work) };
         slot.wake(id.0, &mut self.awake);
         // Small work goes before the stints of other links.
-        if work.first().is_some_and(|work| !work.bulk) {
+        if work.first().is_some_and(|work| !work.bulk || matches!(work.op, Op::Send { .. })) {
             let place = self.awake.iter().rposition(|key| *key == id.0);
             self.awake.swap(0, place.unwrap_or(0));
         }

@@ -28,9 +28,8 @@ pub struct Header {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Body {
-    /// The rest of the buffer is for the queue's owner. Unless it is urgent, its acknowledgement may wait for the next
-    /// poll, to go with an answer.
-    Send { urgent: bool },
+    /// The rest of the buffer is for the queue's owner.
+    Send,
     /// Asks for the window with this key.
     Borrow(u64),
     /// Answers that; with nothing if the key is stale.
@@ -132,7 +131,7 @@ mod tests {
             let mut seen = Vec::new();
             for index in numbers {
                 let (number, item) = match index % 3 {
-                    0 => (first + index, Item::Message(Body::Send { urgent: true }, vec![index as u8].into())),
+                    0 => (first + index, Item::Message(Body::Send, vec![index as u8].into())),
                     kind => sequencer.write(write_data(first + index, kind == 1)),
                 };
                 let next = sequencer.arrive(number, item).unwrap();
@@ -160,7 +159,7 @@ mod tests {
     #[test]
     fn longest_send_fits_and_no_truncated_header_parses() {
         let (mut buffer, payload) = ([0; BUFFER_BYTES], [7; MAX_SEND]);
-        let len = Header { to: [255; 8], acknowledged: u64::MAX, body: Some((u64::MAX, Body::Send { urgent: true })) }
+        let len = Header { to: [255; 8], acknowledged: u64::MAX, body: Some((u64::MAX, Body::Send)) }
             .write(plain(&payload), &mut buffer);
         assert_eq!(Header::parse(&buffer[..len]).unwrap().1, payload);
         assert!((0..len - MAX_SEND).all(|cut| Header::parse(&buffer[..cut]).is_none()));

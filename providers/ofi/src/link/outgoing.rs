@@ -21,8 +21,8 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::{collections::VecDeque, ptr, sync::Arc};
 
-/// While writes follow each other, an acknowledgement is asked for after about this many bytes.
-const MAX_UNASKED: usize = 4 << 20;
+/// While writes follow each other, an acknowledgement is asked for about this often in a window.
+const ASKS: usize = 8;
 
 pub struct Outgoing {
     counts_writes: bool,
@@ -46,8 +46,6 @@ pub struct Outgoing {
     borrowed: FxHashMap<u64, Borrowed>,
     free_buffers: Vec<usize>,
     pub owes_acknowledgement: bool,
-    /// It will owe one at the next poll.
-    pub will_owe: bool,
     /// The bytes of writes and streams that the provider has yet to send.
     unsent: usize,
     /// How many it has been given in this poll.
@@ -120,7 +118,6 @@ impl Outgoing {
             borrowed: FxHashMap::default(),
             free_buffers: (0..BUFFERS).collect(),
             owes_acknowledgement: speaks_first,
-            will_owe: false,
             unsent: 0,
             given: 0,
             unasked: 0,
@@ -132,15 +129,13 @@ impl Outgoing {
 
     /// Whether there is work that has not been tried.
     pub fn is_fresh(&self) -> bool {
-        self.fresh || self.will_owe
+        self.fresh
     }
 
     /// Starts a poll, and returns whether there is something to try.
     pub fn begin(&mut self) -> bool {
-        let fresh = self.is_fresh();
-        self.owes_acknowledgement |= std::mem::take(&mut self.will_owe);
         self.given = 0;
-        fresh
+        self.fresh
     }
 
     /// Whether the provider has had its [stint](Tuning::stint).
@@ -237,7 +232,7 @@ impl Outgoing {
         if taken {
             self.free_buffers.pop();
             self.next += u64::from(body.is_some());
-            (self.owes_acknowledgement, self.will_owe) = (false, false);
+            self.owes_acknowledgement = false;
         }
         self.declined |= !taken;
         Ok(taken)
@@ -297,7 +292,7 @@ impl Outgoing {
             // SAFETY: an unretired send's bytes are valid and do not change.
             let payload =
                 unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(segments[0].local), work.bytes) };
-            if !self.send(line, Some(Body::Send { urgent: !work.bulk }), plain(payload))? {
+            if !self.send(line, Some(Body::Send), plain(payload))? {
                 return Ok(false);
             }
             (false, true)
@@ -318,7 +313,7 @@ impl Outgoing {
             // A send that follows at once is acknowledged for both.
             Some(next) if next.window.is_none() => false,
             Some(next) if (next.work.op, next.window) == (Op::Write, *window) => {
-                *last && self.unasked + work.bytes >= MAX_UNASKED
+                *last && self.unasked + work.bytes >= self.tuning.window / ASKS
             }
             _ => true,
         }
