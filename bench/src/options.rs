@@ -35,7 +35,7 @@ pub struct Options {
     /// Install and time no other library
     #[arg(long)]
     pub no_peers: bool,
-    /// Where the results go [default: target/bench/<time>]
+    /// Where the results go [default: a new folder in target/bench]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 }
