@@ -129,12 +129,13 @@ unsafe impl Queue for ShmQueue {
         Ok(())
     }
 
-    unsafe fn post(&mut self, id: LinkId, work: &[Work]) -> Result<usize> {
+    unsafe fn post(&mut self, id: LinkId, slice: &[Work]) -> Result<usize> {
         let Slot::Connected(link) = &mut self.links[id.0] else { unreachable!("work follows `connect`") };
         link.activate(id.0, &mut self.active);
-        for (taken, (work, next)) in work.iter().zip(work.iter().skip(1).map(Some).chain([None])).enumerate() {
+        for (taken, work) in slice.iter().enumerate() {
             // Short work that a send may be chained to must be done before that goes out.
-            let is_many = work.segments.len() >= MANY_SEGMENTS && next.is_some_and(|next| next.op == work.op);
+            let is_followed = slice.get(taken + 1).is_some_and(|next| next.op == work.op);
+            let is_many = work.segments.len() >= MANY_SEGMENTS && is_followed;
             if link.write_failed && work.op == (Op::Send { chained: true }) {
                 let error = Error::new(ErrorKind::Transport, "a write failed before its notification");
                 return if taken == 0 { Err(error) } else { Ok(taken) };
@@ -155,7 +156,7 @@ unsafe impl Queue for ShmQueue {
                 }
             }
         }
-        Ok(work.len())
+        Ok(slice.len())
     }
 
     fn poll(&mut self, events: &mut Events) -> bool {
